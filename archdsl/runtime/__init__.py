@@ -1,0 +1,1 @@
+"""Source to live module, weights and inference. The layer that imports torch."""
