@@ -1,0 +1,1 @@
+"""Costs, receptive fields, warnings and differences, all from the graph alone."""

@@ -1,0 +1,1 @@
+"""Syntax tree to checked graph: expressions, calls, stages, widening and imports."""

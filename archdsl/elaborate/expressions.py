@@ -1,0 +1,394 @@
+"""Evaluates expressions. Nothing here adds a layer: a call only binds arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from archdsl.diagnostics import Fault, Span, did_you_mean, listed
+from archdsl.elaborate import arithmetic
+from archdsl.elaborate.habits import argument_hint, name_hint
+from archdsl.elaborate.reporting import Reporter, origins
+from archdsl.elaborate.scope import BUILT_IN, Clash, Pending, Scope
+from archdsl.elaborate.values import (
+    BRANCHES,
+    POISON,
+    RUNNABLE,
+    Arguments,
+    Body,
+    Bound,
+    Callee,
+    Chain,
+    Defaults,
+    Layer,
+    Native,
+    Poisoned,
+    Site,
+    Tensor,
+    Value,
+    Written,
+    describe,
+    expect,
+)
+from archdsl.ir.builder import UNKNOWN, BlockBuilder
+from archdsl.ir.shapes import require_rank, show
+from archdsl.syntax import tree
+
+_STEPS = (*RUNNABLE, Tensor)
+_ATTRIBUTES = ("channels", "rows", "columns", "shape", "stride")
+_EVALUATING = object()
+
+
+def replaceable(name: str) -> Layer | None:
+    """The activation or norm of this name. Every network takes it as an argument."""
+    callee = getattr(BUILT_IN.names.get(name), "callee", None)
+    is_swappable = isinstance(callee, Layer) and callee.op.category in ("activation", "norm")
+    return callee if is_swappable else None
+
+
+class Evaluator:
+    def __init__(self, reporter: Reporter) -> None:
+        self.reporter = reporter
+        self.no_defaults = Defaults({})
+        self.builder: BlockBuilder | None = None
+        """The block under construction, whose input `.stride` counts from."""
+        self._constants: dict[int, Value] = {}
+
+    def value(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Value:
+        if type(node) is tree.Literal:
+            return node.value
+        try:
+            self.reporter.work()
+            return _RULES[type(node)](self, node, scope, defaults)
+        except Fault as fault:
+            raise fault.at(node.span) from None
+
+    def typed(
+        self,
+        kind: Literal["number", "whole", "flag", "list"],
+        what: str,
+        node: tree.Expression,
+        scope: Scope,
+        defaults: Defaults,
+    ) -> Value:
+        value = self.value(node, scope, defaults)
+        try:
+            return expect(value, kind, what)
+        except Fault as fault:
+            fault.notes = tuple(origins((node, scope)))
+            raise fault.at(node.span) from None
+
+    def step(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Value:
+        """A value in the place of a layer, where a name that holds a number is passed over."""
+        if type(node) is tree.Name:
+            return self._unambiguous(node, scope, self.find(node, scope, _STEPS))
+        return self.value(node, scope, defaults)
+
+    def find(self, name: tree.Name, scope: Scope | None, types: tuple[type, ...] = ()) -> Value:
+        """The nearest value of this name; one of these types, if there is one."""
+        text, start, passed = name.text, scope, None
+        while scope is not None:
+            if text in scope.names:
+                value = scope.names[text]
+                if type(value) is Pending:
+                    value = self._constant(value)
+                elif type(value) is Clash:
+                    both = listed(source.name for source in value.sources)
+                    hint = "define it in this file, or rename one of them"
+                    raise Fault(f"`{text}` is defined in {both}", hint, name.span)
+                if value is POISON:
+                    raise Poisoned
+                if not types or type(value) in types:
+                    return value
+                passed = value if passed is None else passed
+            scope = scope.parent
+        if passed is None:
+            raise unknown_name(name, start.visible() if start else set())
+        return passed
+
+    def _constant(self, pending: Pending) -> Value:
+        name, key = pending.syntax.name, id(pending)
+        if key not in self._constants:
+            self._constants[key] = _EVALUATING
+            value = POISON
+            try:
+                self.reporter.enter("in `{}`", (name.text,), name.span)
+                value = self._evaluate_pending(pending)
+                self.reporter.trace.pop()
+            finally:
+                self._constants[key] = value
+        elif self._constants[key] is _EVALUATING:
+            raise Fault(f"`{name.text}` is defined in terms of itself", span=name.span)
+        return self._constants[key]
+
+    def _evaluate_pending(self, pending: Pending) -> Value:
+        syntax, scope = pending
+        if isinstance(syntax, tree.Let):
+            return self.value(syntax.value, scope, self.no_defaults)
+        # A variant may keep the name of the network that it varies.
+        others = {name: v for name, v in scope.names.items() if name != syntax.name.text}
+        base = self.value(syntax.base, Scope(scope.parent, others), self.no_defaults)
+        if not isinstance(base, Bound) or base.callee.noun != "network":
+            raise Fault(
+                f"a variant is made from a network, but this is {describe(base)}",
+                "write `network Name { input 3x32x32 … }` around a block",
+                syntax.base.span,
+            )
+        return base
+
+    def _unambiguous(self, node: tree.Name, scope: Scope, value: Value) -> Value:
+        """Refuses a label that hides a block which could also be meant here."""
+        if type(value) is not Tensor or value.label != node.text or node.text == "input":
+            return value
+        other = self.find(node, scope, RUNNABLE)
+        if type(other) in RUNNABLE:
+            callee = other.callee if type(other) is Bound else None
+            shared = [s for s in scope.outwards() if node.text in s.names][-1] in _last_two(scope)
+            if callee and (callee.noun == "function" or (shared and not _stands_alone(callee))):
+                return value
+            raise Fault(
+                f"`{node.text}` is both a label and {describe(other)}",
+                "give the label another name",
+                node.span,
+            )
+        return value
+
+    def _name(self, node: tree.Name, scope: Scope, defaults: Defaults) -> Value:
+        return self._unambiguous(node, scope, self.find(node, scope))
+
+    def _items(self, node: tree.Items, scope: Scope, defaults: Defaults) -> Value:
+        return self._list([self.value(item, scope, defaults) for item in node.items])
+
+    def _list(self, items: list[Value]) -> Value:
+        self.reporter.work(sum([len(item) if type(item) is tuple else 1 for item in items]) // 8)
+        return arithmetic.sized(tuple(items))
+
+    def _comprehension(self, node: tree.Comprehension, scope: Scope, defaults: Defaults) -> Value:
+        items = []
+        for value in self.typed("list", "what follows `in`", node.values, scope, defaults):
+            self.reporter.work()
+            inner = Scope(scope, {node.variable.text: value})
+            if node.condition is None or self.holds(node.condition, inner, defaults):
+                items.append(self.value(node.item, inner, defaults))
+        return self._list(items)
+
+    def holds(self, condition: tree.Expression, scope: Scope, defaults: Defaults) -> bool:
+        return bool(self.typed("flag", "a condition", condition, scope, defaults))
+
+    def _unary(self, node: tree.Unary, scope: Scope, defaults: Defaults) -> Value:
+        if node.operator == "not":
+            return not self.holds(node.operand, scope, defaults)
+        return arithmetic.binary(node.operator, 0, self.value(node.operand, scope, defaults))
+
+    def _binary(self, node: tree.Binary, scope: Scope, defaults: Defaults) -> Value:
+        if node.operator in ("and", "or"):
+            left = self.holds(node.left, scope, defaults)
+            return (
+                left if left == (node.operator == "or") else self.holds(node.right, scope, defaults)
+            )
+        a, b = self.value(node.left, scope, defaults), self.value(node.right, scope, defaults)
+        if type(a) is tuple:
+            self.reporter.work(len(a) // 8)
+        return arithmetic.binary(node.operator, a, b)
+
+    def _choice(self, node: tree.Choice, scope: Scope, defaults: Defaults) -> Value:
+        chosen = node.then if self.holds(node.condition, scope, defaults) else node.otherwise
+        return self.value(chosen, scope, defaults)
+
+    def _index(self, node: tree.Index, scope: Scope, defaults: Defaults) -> Value:
+        items = self.typed("list", "what is indexed", node.values, scope, defaults)
+        position = self.typed("whole", "an index", node.position, scope, defaults)
+        if not -len(items) <= position < len(items):
+            raise Fault(
+                f"there is no item {describe(position)} in {describe(items)}",
+                f"lists count from 0, and this one has {len(items)} items",
+                notes=origins((node, scope)),
+            )
+        return items[position]
+
+    def tensor(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Tensor:
+        is_name = type(node) is tree.Name
+        value = self.find(node, scope, (Tensor,)) if is_name else self.value(node, scope, defaults)  # type: ignore[arg-type]
+        if not isinstance(value, Tensor):
+            raise Fault(
+                f"a label is needed here, but this is {describe(value)}",
+                "label a statement above, as in `features: conv(64, 3)`",
+                node.span,
+            )
+        return value
+
+    def _attribute(self, node: tree.Attribute, scope: Scope, defaults: Defaults) -> Value:
+        tensor, name = self.tensor(node.owner, scope, defaults), node.name.text
+        owner, inner = tensor.owner, f"{tensor.label}.{name}"
+        if name not in _ATTRIBUTES and inner in owner.labels:
+            return Tensor(owner, owner.labels[inner], inner)
+        shape = owner.shapes[tensor.number]
+        if shape == UNKNOWN:
+            raise Poisoned
+        match name:
+            case "channels":
+                return shape[0]
+            case "shape":
+                return shape
+            case "rows" | "columns":
+                require_rank(shape, 3, f".{name}")
+                return shape[1 if name == "rows" else 2]
+            case "stride":
+                here = self.builder or owner
+                stride = here.strides[here.borrow(owner, tensor.number)]
+                return stride[0] if stride[0] == stride[1] else stride
+        prefix = f"{tensor.label}."
+        members = [label.removeprefix(prefix) for label in owner.labels if label.startswith(prefix)]
+        known = [*_ATTRIBUTES, *[member for member in members if "." not in member]]
+        hint = {"width": "write `.channels`, or `.columns`", "height": "write `.rows`"}.get(name)
+        raise Fault(
+            f"{describe(tensor)} ({show(shape)}) has no `{name}`",
+            hint or did_you_mean(name, known) or f"it has {listed(known)}",
+            node.name.span,
+        )
+
+    def _chain(self, node: tree.Chain, scope: Scope, defaults: Defaults) -> Value:
+        steps = [(self.step(step, scope, defaults), step.span) for step in node.steps]
+        return Chain(tuple(steps), defaults)
+
+    def callee(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Bound:
+        is_name = type(node) is tree.Name
+        value = self.find(node, scope, RUNNABLE) if is_name else self.value(node, scope, defaults)  # type: ignore[arg-type]
+        if type(value) is not Bound:
+            hint = "make it a `block` to give it parameters" if type(value) in RUNNABLE else None
+            raise Fault(f"this is {describe(value)}, which takes no arguments", hint, node.span)
+        return value
+
+    def _call(self, node: tree.Call, scope: Scope, defaults: Defaults) -> Value:
+        base = self.callee(node.callee, scope, defaults)
+        body = node.body and Body(node.body, scope.frozen(), defaults)
+        arguments, sites = self.arguments(base, node.arguments, scope, defaults, body)
+        bound = base.rebound(arguments, defaults, sites)
+        return self.settle(bound, node.span) if bound.callee.noun == "function" else bound
+
+    def arguments(
+        self,
+        base: Bound,
+        written: Sequence[tree.Argument],
+        scope: Scope,
+        defaults: Defaults,
+        body: Body | None = None,
+    ) -> tuple[dict[str, Value], dict[str, Site]]:
+        """Names each argument: the body first, then positionals for what is unbound."""
+        callee = base.callee
+        merges = type(callee) is Layer and callee.op.branches is not None
+        if merges or (type(callee) is Native and not callee.parameters):
+            return {BRANCHES: self._branches(base, written, scope, defaults, body)}, {}
+        free = callee.parameters
+        if base.arguments:
+            free = tuple([name for name in free if name not in base.arguments])
+        values: dict[str, Value] = {}
+        sites: dict[str, Site] = {}
+        if body is not None:
+            if not free or (type(callee) is Layer and free[0] not in callee.op.operands):
+                raise Fault(f"`{callee.name}` takes no body in braces")
+            values[free[0]] = body
+        position = len(values)
+        for keyword, node in written:
+            if keyword:
+                name = keyword.text
+                if name not in callee.parameters:
+                    check_argument(callee, name, keyword.span)
+            elif position < len(free):
+                name, position = free[position], position + 1
+            else:
+                takes = f"it takes {listed(free)}" if free else "it takes none"
+                raise Fault(f"`{callee.name}` has no place for this argument", takes, node.span)
+            if name in values:
+                hint = f"in order, its arguments are {listed(free)}"
+                raise Fault(f"`{callee.name}` is given `{name}` twice", hint, node.span)
+            values[name], sites[name] = self.value(node, scope, defaults), (node, scope)
+        return values, sites
+
+    def _branches(
+        self,
+        base: Bound,
+        written: Sequence[tree.Argument],
+        scope: Scope,
+        defaults: Defaults,
+        body: Body | None,
+    ) -> tuple[Value, ...]:
+        values = [*([body] if body else []), *base.arguments.get(BRANCHES, ())]
+        for keyword, node in written:
+            if keyword:
+                raise Fault(f"`{base.callee.name}` takes no named arguments", span=keyword.span)
+            if base.callee.noun == "function":
+                values.append(self.value(node, scope, defaults))
+            elif type(branch := self.step(node, scope, defaults)) is tuple:
+                values += [Chain(((item, node.span),), defaults) for item in branch]
+            else:
+                values.append(Chain(((branch, node.span),), defaults))
+        self.reporter.work(len(values))
+        return tuple(values)
+
+    def settle(self, bound: Bound, span: Span) -> Value:
+        """A function's result once it has all that it needs; until then, itself."""
+        callee, given = bound.callee, bound.arguments
+        if any(name not in given for name in callee.required):
+            return bound
+        if isinstance(callee, Native):
+            values = given.get(BRANCHES) or [given[p] for p in callee.parameters if p in given]
+            result = arithmetic.calculate(callee.function, *values)
+            self.reporter.work(sum(len(v) for v in (*values, result) if type(v) is tuple) // 8)
+            return result
+        assert isinstance(callee, Written) and isinstance(callee.syntax, tree.Let)
+        defaults = bound.defaults or self.no_defaults
+        self.reporter.enter("in the function `{}`", (callee.name,), span)
+        result = self.value(
+            callee.syntax.value, self.enter(callee, given, bound, defaults), defaults
+        )
+        self.reporter.trace.pop()
+        return result
+
+    def enter(self, callee: Written, given: Arguments, bound: Bound, defaults: Defaults) -> Scope:
+        """The scope of a callee's parameters. A parameter's default may use those before it."""
+        scope = Scope(callee.scope)
+        scope.sites.update(bound.sites)
+        for name, default in callee.syntax.parameters or ():
+            if name.text in given:
+                scope.names[name.text] = given[name.text]
+            elif default is not None:
+                scope.names[name.text] = self.value(default, scope, defaults)
+                scope.sites[name.text] = (default, scope)
+        return scope
+
+
+def check_argument(callee: Callee, name: str, span: Span) -> None:
+    """Refuses a name that is no argument of the callee."""
+    known = [*callee.parameters, *["input"] * (callee.noun == "network")]
+    if name not in known and not (callee.noun == "network" and replaceable(name)):
+        takes = f"it takes {listed(known)}" if known else "it takes no arguments"
+        hint = argument_hint(name, known) or takes
+        raise Fault(f"`{callee.name}` has no argument `{name}`", hint, span)
+
+
+def unknown_name(name: tree.Name, known: set[str]) -> Fault:
+    return Fault(f"`{name.text}` is not defined", name_hint(name.text, known), name.span)
+
+
+def _last_two(scope: Scope) -> list[Scope]:
+    """The library and the built-ins."""
+    return list(scope.outwards())[-2:]
+
+
+def _stands_alone(callee: Callee) -> bool:
+    return not callee.required and not (isinstance(callee, Layer) and callee.op.branches)
+
+
+_RULES: dict[type, Callable[[Evaluator, Any, Scope, Defaults], Value]] = {
+    tree.Name: Evaluator._name,
+    tree.Items: Evaluator._items,
+    tree.Comprehension: Evaluator._comprehension,
+    tree.Unary: Evaluator._unary,
+    tree.Binary: Evaluator._binary,
+    tree.Choice: Evaluator._choice,
+    tree.Call: Evaluator._call,
+    tree.Index: Evaluator._index,
+    tree.Attribute: Evaluator._attribute,
+    tree.Chain: Evaluator._chain,
+}

@@ -1,0 +1,78 @@
+"""What people write out of habit from PyTorch and Keras, and our spelling of it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from archdsl.diagnostics import did_you_mean
+
+_NAMES = {
+    "none": "None",
+    "conv": "Conv2d Convolution Conv2D DepthwiseConv2D",
+    "conv_transpose": "ConvTranspose2d Conv2DTranspose deconv",
+    "bn": "BatchNorm BatchNorm1d BatchNorm2d BatchNormalization",
+    "layer_norm": "LayerNormalization ln",
+    "group_norm": "GroupNormalization gn",
+    "lrn": "LocalResponseNorm",
+    "linear": "fc FullyConnected",
+    "max_pool": "MaxPool2d MaxPooling2D pool",
+    "avg_pool": "AvgPool2d AveragePooling2D",
+    "global_avg_pool": "GlobalAveragePooling2D gap",
+    "global_max_pool": "GlobalMaxPooling2D",
+    "upsample": "UpSampling2D interpolate",
+    "concat": "cat Concatenate",
+    "mul": "Multiply",
+    "silu": "swish",
+    "drop_path": "StochasticDepth",
+    "reshape": "view",
+    "zero_pad": "ZeroPad2d ZeroPadding2D",
+}
+_ARGUMENTS = {
+    "width": "out_channels filters channels planes",
+    "features": "out_features units width",
+    "kernel": "kernel_size pool_size size k",
+    "stride": "strides s",
+    "bias": "use_bias",
+    "dilation": "dilation_rate",
+    "eps": "epsilon",
+    "p": "rate",
+    "ceil": "ceil_mode",
+    "scale": "scale_factor size",
+    "size": "output_size",
+    "slope": "negative_slope alpha",
+    "classes": "num_classes n_classes",
+    "input": "input_shape input_size image_size",
+    "count_padding": "count_include_pad",
+}
+_ADVICE = {
+    "nn": "layers need no prefix: write `conv(64, 3)`",
+    "sequential": "join layers with `->`, or put each on its own line",
+    "inchannels": "input channels are never written; they are worked out",
+    "inplace": "the compiler works in place wherever that is safe",
+    "activation": "an activation is a step of its own: `-> relu`",
+}
+_ADVICE |= dict.fromkeys(("torch", "f", "keras", "layers", "tf"), _ADVICE["nn"])
+_ADVICE |= dict.fromkeys(("infeatures", "numfeatures"), _ADVICE["inchannels"])
+
+
+def name_hint(name: str, known: Collection[str]) -> str | None:
+    if name == "Dense":
+        return "a fully connected layer is `linear`; `dense` is the DenseNet connection"
+    return (
+        _hint(name, known, _NAMES) if name not in ("True", "False") else f"write `{name.lower()}`"
+    )
+
+
+def argument_hint(name: str, known: Collection[str]) -> str | None:
+    return _hint(name, known, _ARGUMENTS)
+
+
+def _hint(name: str, known: Collection[str], table: dict[str, str]) -> str | None:
+    for ours, theirs in table.items():
+        if ours in known and _folded(name) in _folded(theirs).split():
+            return f"write `{ours}`"
+    return _ADVICE.get(_folded(name)) or did_you_mean(name, known)
+
+
+def _folded(name: str) -> str:
+    return name.lower().replace("_", "")

@@ -1,0 +1,111 @@
+"""A network's `input` and `output` lines."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from archdsl.diagnostics import Fault, Span
+from archdsl.elaborate.reporting import origins
+from archdsl.elaborate.values import Site, Tensor, Value, describe
+from archdsl.ir.ops.merges import Fallback
+from archdsl.ir.options import SHAPE
+from archdsl.ir.shapes import Shape
+from archdsl.syntax import tree
+
+if TYPE_CHECKING:
+    from archdsl.elaborate.statements import BodyRun
+
+
+class Interface:
+    """What a network takes and returns. Only the root's `input` lines make inputs."""
+
+    def __init__(self, is_root: bool, shape: Value, site: Site | None) -> None:
+        self.is_root = is_root
+        self.input_names: list[str] = []
+        self.optional: set[str] = set()
+        self.outputs: dict[str, int] = {}
+        self._given_shape, self._given_site = shape, site
+
+    def require_input(self, span: Span) -> None:
+        if self.is_root and not self.input_names:
+            self.input_names.append("input")
+            raise missing_input(span)
+
+    def declare_input(self, run: BodyRun, node: tree.Input) -> None:
+        if node.label:
+            run.need_input(node.span)
+            self._declare_named(run, node, node.label)
+        elif self.is_root:
+            if self.input_names:
+                hint = (
+                    "it comes once, before the layers; name any other, as in `input depth: 1x32x32`"
+                )
+                raise Fault("this network already has its input", hint)
+            self.input_names.append("input")
+            shape, site = self._given_shape, self._given_site
+            if shape is None:
+                shape, site = run.evaluator.value(node.shape, run.scope, run.defaults), None
+            run.into.shapes[0] = _checked(shape, site or (node.shape, run.scope))
+
+    def _declare_named(self, run: BodyRun, node: tree.Input, label: tree.Name) -> None:
+        run.check_label(label)
+        into, tensor, fallback = run.into, None, None
+        if node.fallback:
+            value = run.evaluator.step(node.fallback, run.scope, run.defaults)
+            tensor = fallback = run.runner.apply(
+                value, into, run.x, run.defaults, node.fallback.span
+            )
+        if self.is_root:
+            shape = run.evaluator.value(node.shape, run.scope, run.defaults)
+            tensor = into.add_input(_checked(shape, (node.shape, run.scope)))
+            if fallback is not None:
+                tensor = into.add_layer(Fallback(), (tensor, fallback), node.span)
+        if tensor is None:
+            raise Fault(
+                f"a network that is called like a block cannot be given its input `{label.text}`",
+                "give that input a fallback with `= …`",
+            )
+        name = into.add_label(label.text, tensor)
+        run.scope.names[label.text] = Tensor(into, tensor, name)
+        self.input_names.append(name)
+        if fallback is not None:
+            self.optional.add(name)
+
+    def declare_outputs(self, run: BodyRun, node: tree.Output) -> None:
+        if self.outputs:
+            raise Fault("this network already has its `output`", "list them all: `output a, b`")
+        for item in node.tensors:
+            tensor = run.evaluator.tensor(item, run.scope, run.defaults)
+            name = tensor.label or "input"
+            if name in self.outputs:
+                raise Fault(f"`{name}` is returned twice", span=item.span)
+            self.outputs[name] = run.into.borrow(tensor.owner, tensor.number)
+
+
+def missing_input(span: Span) -> Fault:
+    hint = "start the network with a line such as `input 3x32x32`"
+    return Fault("the network's input is not declared before its layers", hint, span)
+
+
+def _checked(value: Value, site: Site) -> Shape:
+    shape: Shape | None = SHAPE.convert(value)
+    if shape is None:
+        raise Fault(
+            f"an input must be {SHAPE.meaning}, but is {describe(value)}",
+            "leave out the batch" if type(value) is tuple and len(value) == 4 else None,
+            site[0].span,
+            origins(site),
+        )
+    # One column of many unequal rows is a signal, not an image, and is left alone.
+    if (
+        len(shape) == 3
+        and min(shape[:2]) > 8
+        and (shape[2] == 3 or (shape[2] == 1 and shape[0] == shape[1]))
+    ):
+        rows, columns, channels = shape
+        raise Fault(
+            f"this input has {rows} channels of {columns}×{channels} pixels",
+            f"channels come first: write `{channels}x{rows}x{columns}`",
+            site[0].span,
+        )
+    return shape

@@ -1,0 +1,152 @@
+"""From a linked program and its settings to a checked graph, or to every independent error."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from archdsl import limits
+from archdsl.diagnostics import Diagnostic, Fault, LimitFault, Span, SpecError
+from archdsl.elaborate.expressions import check_argument
+from archdsl.elaborate.interface import missing_input
+from archdsl.elaborate.lint import undefined_names
+from archdsl.elaborate.program import Program
+from archdsl.elaborate.reporting import Reporter
+from archdsl.elaborate.settings import parse_settings
+from archdsl.elaborate.sizes import size_hint
+from archdsl.elaborate.statements import BodyRun
+from archdsl.elaborate.steps import Runner, complete, network_replacements, plain_data
+from archdsl.elaborate.values import Bound, Poisoned, Written
+from archdsl.files import description
+from archdsl.ir.builder import UNKNOWN, BlockBuilder
+from archdsl.ir.graph import Block, Graph
+from archdsl.ir.prune import prune
+from archdsl.ir.shapes import Shape
+from archdsl.syntax import tree
+
+_FRAMES_NEEDED = 60 * limits.CALL_DEPTH
+LineShapes = dict[Span, dict[Shape, None]]
+
+
+class Elaborated(NamedTuple):
+    """`draft` is the root before pruning: it still has the layers that reach no output."""
+
+    graph: Graph
+    draft: Block
+    parameters: tuple[str, ...]
+
+
+def elaborate(
+    program: Program, settings: Mapping[str, str], line_shapes: LineShapes | None = None
+) -> Elaborated:
+    """`line_shapes`, if given, is filled with each statement's shapes, even if there are errors."""
+    network = program.network
+    if network is None:
+        name, empty = program.source.name, not program.files[0][0].items
+        raise SpecError(
+            f"`{name}` is empty" if empty else f"`{name}` has no network",
+            "a spec needs `network Name { … }`, or a variant: `network Name = Other(…)`",
+        )
+    attempt = _Attempt(program, network, parse_settings(settings), Reporter(program.source))
+    attempt.runner.line_shapes = line_shapes
+    with _deep_stack():
+        result = attempt.run()
+        diagnostics = attempt.reporter.diagnostics
+        if hint := size_hint(attempt.reporter.faults, attempt.root.shapes[0], attempt.works_on):
+            diagnostics[0] = diagnostics[0]._replace(hint=hint)
+    reported = {diagnostic.span for diagnostic in diagnostics}
+    diagnostics += [d for d in undefined_names(program) if d.span not in reported]
+    if diagnostics or result is None:
+        raise SpecError.of(diagnostics[: limits.ERRORS + 1])
+    return result
+
+
+@contextmanager
+def _deep_stack() -> Iterator[None]:
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(before + _FRAMES_NEEDED)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(sys.getrecursionlimit() - _FRAMES_NEEDED)
+
+
+class _Attempt:
+    def __init__(
+        self,
+        program: Program,
+        network: tree.Definition | tree.Variant,
+        settings: dict[str, tree.Expression],
+        reporter: Reporter,
+    ) -> None:
+        self.program, self.network, self.settings = program, network, settings
+        self.reporter, self.runner = reporter, Runner(reporter, BodyRun)
+        self.root = BlockBuilder(UNKNOWN)
+
+    def works_on(self, shape: Shape) -> bool | None:
+        """Whether the network checks on this input; None once the trials' steps are spent."""
+        settings = {**self.settings, "input": tree.Literal(self.network.span, shape)}
+        reporter = Reporter(self.program.source, self.reporter.steps_left - limits.STEPS // 2)
+        result = _Attempt(self.program, self.network, settings, reporter).run()
+        self.reporter.steps_left = reporter.steps_left + limits.STEPS // 2
+        return None if reporter.steps_left < 0 else result is not None
+
+    def run(self) -> Elaborated | None:
+        name = self.network.name
+        try:
+            with suppress(Poisoned):
+                try:
+                    return self._build()
+                except RecursionError:
+                    nesting = f"values are nested past the limit of {limits.CALL_DEPTH}"
+                    raise LimitFault(nesting) from None
+        except Fault as fault:
+            with suppress(LimitFault):
+                self.reporter.report(fault.at(name.span), 0, again=True)
+        return None
+
+    def _bound(self) -> Bound:
+        evaluator, scope = self.runner.evaluator, self.program.scope
+        base: Bound = evaluator.find(self.network.name, scope)
+        values = {}
+        for name, node in self.settings.items():
+            try:
+                check_argument(base.callee, name, self.network.name.span)
+            except Fault as fault:
+                self.reporter.diagnostics.append(Diagnostic(fault.message, hint=fault.hint))
+                continue
+            values[name] = evaluator.value(node, scope, evaluator.no_defaults)
+        if len(values) < len(self.settings):
+            raise Poisoned
+        sites = {name: (node, scope) for name, node in self.settings.items()}
+        return base.rebound(values, evaluator.no_defaults, sites)
+
+    def _build(self) -> Elaborated | None:
+        name = self.network.name
+        bound = self._bound()
+        callee, defaults = bound.callee, self.runner.evaluator.no_defaults
+        assert isinstance(callee, Written)
+        self.reporter.enter("", (), name.span)
+        arguments = complete(bound, defaults)
+        run = self.runner.call(callee, arguments, bound, self.root, 0, defaults, is_root=True)
+        if self.reporter.diagnostics:
+            return None
+        assert run.interface
+        if not run.interface.input_names:
+            raise missing_input(name.span)
+        for layer, _ in network_replacements(callee, arguments):
+            if layer not in self.runner.replaced:
+                raise Fault(f"`{name.text}` has no `{layer.name}` to replace")
+        draft = self.root.finish("network", name.text, run.result, plain_data(run.scope))
+        outputs = run.interface.outputs or {"output": run.result}
+        graph = Graph(
+            name.text,
+            prune(draft, tuple(outputs.values())),
+            tuple(run.interface.input_names),
+            tuple(outputs),
+            frozenset(run.interface.optional),
+            description(self.program.source),
+        )
+        return Elaborated(graph, draft, (*callee.parameters, "input"))

@@ -1,0 +1,97 @@
+"""Turns faults into diagnostics that point at the user's own line and say how it was reached."""
+
+from __future__ import annotations
+
+import os
+from typing import TypeAlias
+
+from archdsl import files, limits
+from archdsl.diagnostics import Diagnostic, Fault, LimitFault, Note, Source, Span
+from archdsl.elaborate.values import NUMBERS, Site, describe
+from archdsl.syntax import tree
+
+Visit: TypeAlias = tuple[str, tuple[object, ...], Span]
+"""A format string, its values and a place. It is formatted only if an error needs it."""
+_MOST_ORIGINS = 6
+
+
+class Reporter:
+    """Collects errors, and counts the work done against the limits."""
+
+    def __init__(self, entry: Source, steps: int = limits.STEPS) -> None:
+        self.trace: list[Visit] = []
+        self.diagnostics: list[Diagnostic] = []
+        self.faults: list[Fault] = []
+        self.steps_left = steps
+        self.entry = entry
+        self._seen: set[Span | None] = set()
+
+    def work(self, steps: int = 1) -> None:
+        self.steps_left -= steps
+        if self.steps_left < 0:
+            raise LimitFault(
+                f"working out this spec takes more than the limit of {limits.STEPS:,} steps"
+            )
+
+    def enter(self, template: str, values: tuple[object, ...], span: Span) -> None:
+        """Pair with `trace.pop()`, but not in a `finally`: a fault's catcher reads the trace."""
+        if len(self.trace) > limits.CALL_DEPTH:
+            raise LimitFault(
+                f"blocks and functions are nested past the limit of {limits.CALL_DEPTH}",
+                "one that calls itself needs an `if` that ends the calls",
+                span,
+            )
+        self.trace.append((template, values, span))
+
+    def report(self, fault: Fault, depth: int, again: bool = False) -> None:
+        """Records a fault that was caught where the trace was `depth` long; one to a place."""
+        diagnostic = self._diagnostic(fault)
+        del self.trace[depth:]
+        if again or diagnostic.span not in self._seen:
+            self._seen.add(diagnostic.span)
+            self.diagnostics.append(diagnostic)
+            self.faults.append(fault)
+            if len(self.diagnostics) == limits.ERRORS:
+                raise LimitFault(f"stopped at the limit of {limits.ERRORS} errors")
+
+    def _diagnostic(self, fault: Fault) -> Diagnostic:
+        trace = [Note(template.format(*values), span) for template, values, span in self.trace]
+        span, notes = fault.span, fault.notes
+        if span and not self._is_users(span):
+            places = [note.span for note in reversed(trace) if note.span]
+            if own := next(filter(self._is_users, places), None):
+                notes += (Note(f"found at `{span.line_text.strip()}`", span),)
+                span = own
+        # The outermost visit is the network itself, which the reader knows already.
+        return Diagnostic(fault.message, span, fault.hint, notes, tuple(trace[1:]))
+
+    def _is_users(self, span: Span) -> bool:
+        folder = files.LIBRARY if _within(self.entry, files.SPECS) else files.SPECS
+        return span.source is self.entry or not _within(span.source, folder)
+
+
+def _within(source: Source, folder: os.PathLike[str]) -> bool:
+    return (source.path or "").startswith(f"{folder}{os.sep}")
+
+
+def origins(site: Site) -> list[Note]:
+    """Where the numbers in an expression came from, nearest first."""
+    notes: list[Note] = []
+    pending = [site]
+    while pending and len(notes) < _MOST_ORIGINS:
+        expression, scope = pending.pop(0)
+        for node in tree.walk(expression):
+            if not isinstance(node, tree.Name):
+                continue
+            holder = next((s for s in scope.outwards() if node.text in s.names), None)
+            if holder is None or type(holder.names[node.text]) not in (*NUMBERS, tuple):
+                continue
+            text = f"`{node.text}` is {describe(holder.names[node.text])}"
+            origin = holder.sites.get(node.text)
+            if origin and not isinstance(origin[0], tree.Literal | tree.Items):
+                text += f", from `{' '.join(origin[0].span.text.split())[:60]}`"
+            note = Note(text, origin[0].span if origin else None)
+            if note not in notes:
+                notes.append(note)
+                pending += [origin] if origin else []
+    return notes[:_MOST_ORIGINS]

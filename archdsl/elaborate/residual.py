@@ -1,0 +1,95 @@
+"""`residual`: a body, its shortcut and their sum."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from archdsl.diagnostics import Fault, LimitFault, Note, Span, listed
+from archdsl.elaborate.program import library
+from archdsl.elaborate.scope import IDENTITY, NONE
+from archdsl.elaborate.values import Arguments, Bound, Defaults, Poisoned, Value, Written
+from archdsl.ir.builder import UNKNOWN, BlockBuilder
+from archdsl.ir.ops.merges import Add
+from archdsl.ir.shapes import UNIT_STRIDE, MisalignedFault, Shape, Stride, over, show, show_pair
+
+if TYPE_CHECKING:
+    from archdsl.elaborate.steps import Runner
+
+_ADD = Add()
+_HANDED = ("channels", "stride")
+
+
+def residual(
+    runner: Runner,
+    arguments: Arguments,
+    bound: Bound,
+    into: BlockBuilder,
+    x: int,
+    defaults: Defaults,
+    span: Span,
+) -> int:
+    y = runner.apply(arguments["body"], into, x, defaults, span)
+    shortcut = arguments.get("shortcut", IDENTITY.bare)
+    callee = shortcut.callee if type(shortcut) is Bound else None
+    if callee is NONE or UNKNOWN in (into.shapes[x], into.shapes[y]):
+        return y
+    shape, stride = into.shapes[y], over(into.strides[y], into.strides[x])
+    place = bound.sites["shortcut"][0].span if "shortcut" in bound.sites else span
+
+    def fill(inner: BlockBuilder) -> int:
+        return runner.apply(_handed(shortcut, shape, stride, defaults), inner, 0, defaults, place)
+
+    skip = runner.nest("group", "shortcut", "shortcut", into, x, place, fill)
+    if into.shapes[skip] == UNKNOWN:
+        return y
+    if into.shapes[skip] == shape and (callee is not IDENTITY or stride == UNIT_STRIDE):
+        return into.add_layer(_ADD, (y, skip), span)
+
+    fits = [f"`{name}`" for name in _working_shortcuts(runner, into.shapes[x], shape, stride)]
+    strided = f" with stride {show_pair(stride)}" * (stride != UNIT_STRIDE)
+    name = f" `{callee.name}`" if callee else ""
+    fault = (Fault if fits or shape[1:] == into.shapes[skip][1:] else MisalignedFault)(
+        f"the body of this residual gives {show(shape)}{strided}, "
+        f"but its shortcut{name} gives {show(into.shapes[skip])}",
+        f"these shortcuts would work: {listed(fits)}"
+        if fits
+        else "no shortcut of the library gives this shape; check the padding in the body",
+        span,
+        [Note(f"the residual's input is {show(into.shapes[x])}")],
+    )
+    # The body's shape is what the writer meant, so checking goes on from it.
+    runner.reporter.report(fault, len(runner.reporter.trace))
+    return y
+
+
+def _handed(shortcut: Value, shape: Shape, stride: Stride, defaults: Defaults) -> Value:
+    if type(shortcut) is not Bound or type(shortcut.callee) is not Written:
+        return shortcut
+    values = (shape[0], stride[0] if stride[0] == stride[1] else stride)
+    arguments = {
+        name: value
+        for name, value in zip(_HANDED, values, strict=True)
+        if name in shortcut.callee.parameters and name not in shortcut.arguments
+    }
+    return shortcut.rebound(arguments, defaults) if arguments else shortcut
+
+
+def _working_shortcuts(runner: Runner, entry: Shape, shape: Shape, stride: Stride) -> list[str]:
+    """The library's shortcuts that take `entry` to `shape`, found by trying each."""
+    names = []
+    for name, value in library().names.items():
+        if type(value) is Bound and value.callee.parameters[:2] == _HANDED:
+            trial = runner.trial()
+            defaults, builder = trial.evaluator.no_defaults, BlockBuilder(entry)
+            try:
+                handed = _handed(value, shape, stride, defaults)
+                result = trial.apply(handed, builder, 0, defaults, value.callee.syntax.span)
+            except LimitFault:
+                raise
+            except (Fault, Poisoned):
+                continue
+            finally:
+                runner.reporter.steps_left = trial.reporter.steps_left
+            if builder.shapes[result] == shape:
+                names.append(name)
+    return sorted(names)

@@ -1,0 +1,238 @@
+"""Runs the statements of a body, top to bottom, going on after an error where that is sound."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from archdsl.diagnostics import Fault, LimitFault, Span
+from archdsl.elaborate import stages
+from archdsl.elaborate.interface import Interface
+from archdsl.elaborate.reporting import origins
+from archdsl.elaborate.scope import Scope, SharedScope
+from archdsl.elaborate.steps import Runner, check_replacement
+from archdsl.elaborate.values import (
+    POISON,
+    Bound,
+    Defaults,
+    Poisoned,
+    Site,
+    Tensor,
+    Value,
+    Written,
+)
+from archdsl.ir.builder import UNKNOWN, BlockBuilder
+from archdsl.ir.graph import BlockKind
+from archdsl.syntax import tree
+
+
+class BodyRun:
+    """One run of a body. `x` is the running tensor, in the block `into`."""
+
+    def __init__(
+        self, runner: Runner, into: BlockBuilder, x: int, scope: Scope, defaults: Defaults
+    ) -> None:
+        self.runner, self.evaluator, self.reporter = runner, runner.evaluator, runner.reporter
+        self.into, self.x, self.scope, self.defaults = into, x, scope, defaults
+        self.schedules: dict[str, stages.Schedule] = {}
+        self.interface: Interface | None = None
+        self._suffix = ""
+        self._refused = False
+
+    @property
+    def result(self) -> int:
+        if self.interface and self.interface.outputs and not self._refused:
+            return next(iter(self.interface.outputs.values()))
+        return self.x
+
+    def start_network(self, is_root: bool, shape: Value, site: Site | None) -> None:
+        self.interface = Interface(is_root, shape, site)
+
+    def statements(self, body: tree.Body) -> int:
+        before = self.runner.replacements
+        self.each(body)
+        self.runner.replacements = before
+        return self.x
+
+    def each(self, body: tree.Body) -> None:
+        """Runs statements in the present scope."""
+        for node in body.statements:
+            if self._refused:
+                break
+            self.evaluator.builder = self.into
+            if not self._attempt(node.span, _RULES[type(node)], self, node):
+                stages.poison(node, self.scope)
+                if type(node) is not tree.Let:
+                    self.x = self.into.tensor()
+
+    def _attempt(self, span: Span, action: Callable[..., None], *arguments: Any) -> bool:
+        depth = len(self.reporter.trace)
+        try:
+            self.reporter.work()
+            action(*arguments)
+        except LimitFault as fault:
+            raise fault.at(span) from None
+        except Fault as fault:
+            self.reporter.report(fault.at(span), depth)
+        except Poisoned:
+            del self.reporter.trace[depth:]
+        else:
+            return True
+        return False
+
+    def _chain(self, chain: tree.Expression, into: BlockBuilder, x: int) -> int:
+        """Runs a statement's chain step by step, so that each step can have its own error."""
+
+        def advance(step: tree.Expression) -> None:
+            nonlocal x
+            self.evaluator.builder = self.into
+            value = self.evaluator.step(step, self.scope, self.defaults)
+            x = self.runner.apply(value, into, x, self.defaults, step.span)
+
+        for step in chain.steps if type(chain) is tree.Chain else (chain,):
+            if not self._attempt(step.span, advance, step):
+                x = into.tensor()
+        return x
+
+    def _run(self, node: tree.Run) -> None:
+        self.need_input(node.span)
+        if node.label is None:
+            self.x = self._chain(node.chain, self.into, self.x)
+        else:
+
+            def fill(inner: BlockBuilder) -> int:
+                assert node.label
+                self.reporter.enter("in `{}`", (node.label.text,), node.label.span)
+                result = self._chain(node.chain, inner, 0)
+                self.reporter.trace.pop()
+                return result
+
+            self._labelled("group", node.label, node.span, fill)
+        self._record(node.span)
+
+    def _stage(self, node: tree.Stage) -> None:
+        self.need_input(node.span)
+        self._labelled("stage", node.label, node.span, lambda s: stages.fill_stage(self, node, s))
+        self._record(node.span)
+
+    def _labelled(
+        self, kind: BlockKind, label: tree.Name, span: Span, fill: Callable[[BlockBuilder], int]
+    ) -> None:
+        self.check_label(label)
+        name = label.text + "_" * (bool(self._suffix) and label.text[-1].isdigit()) + self._suffix
+        self.x = self.runner.nest(kind, name, "label", self.into, self.x, span, fill)
+        self.scope.names[label.text] = Tensor(self.into, self.x, self.into.nodes[-1].name)
+
+    def check_label(self, label: tree.Name) -> None:
+        if label.text == "input":
+            raise Fault("`input` is the tensor that enters", "choose another label", label.span)
+        self._check_new(label)
+        for scope in self.scope.outwards():
+            if type(scope) is SharedScope or "input" in scope.names:
+                break  # From the parameters outwards, a label may hide a name.
+            if type(scope.names.get(label.text)) is Tensor:
+                self._check_new(label, scope)
+
+    def _check_new(self, name: tree.Name, scope: Scope | None = None) -> None:
+        earlier = (scope or self.scope).names.get(name.text, POISON)
+        if earlier is not POISON:
+            what = "the label" if type(earlier) is Tensor else "the name"
+            raise Fault(f"{what} `{name.text}` is given twice", "rename one of them", name.span)
+
+    def need_input(self, span: Span) -> None:
+        if self.interface:
+            self.interface.require_input(span)
+
+    def _record(self, span: Span) -> None:
+        shapes = self.runner.line_shapes
+        if shapes is not None and self.into.shapes[self.x] != UNKNOWN:
+            shapes.setdefault(span, {})[self.into.shapes[self.x]] = None
+
+    def _default(self, node: tree.Default) -> None:
+        base = self.evaluator.callee(node.target, self.scope, self.defaults)
+        if base.callee.noun == "function":
+            raise Fault(
+                f"`default` is for layers and blocks, but `{base.callee.name}` is a function"
+            )
+        arguments, _ = self.evaluator.arguments(base, node.arguments, self.scope, self.defaults)
+        self.defaults = self.defaults.changed(base.callee, arguments)
+        # A passed call carries the defaults of the place where it was written; change those too.
+        name = node.target.text
+        if base.defaults is not None and self.scope.names.get(name, base) is base:
+            changed = base.defaults.changed(base.callee, arguments)
+            self.scope.names[name] = Bound(base.callee, base.arguments, changed, base.sites)
+
+    def _replace(self, node: tree.Replace) -> None:
+        target = self.evaluator.callee(node.target, self.scope, self.defaults).callee
+        value = self.evaluator.step(node.replacement, self.scope, self.defaults)
+        self.runner.replacements += ((target, check_replacement(target, value)),)
+
+    def let_value(self, node: tree.Let, scope: Scope) -> Value:
+        if node.parameters is None:
+            return self.evaluator.value(node.value, scope, self.defaults)
+        home = Scope(scope.frozen())
+        home.names[node.name.text] = function = Written(node, home).bare
+        return function
+
+    def _let(self, node: tree.Let) -> None:
+        self._check_new(node.name)
+        self.scope.names[node.name.text] = self.let_value(node, self.scope)
+        self.scope.sites[node.name.text] = (node.value, self.scope)
+
+    def _require(self, node: tree.Require) -> None:
+        if not self.evaluator.holds(node.condition, self.scope, self.defaults):
+            self._refused = True
+            notes = origins((node.condition, self.scope))
+            raise Fault(node.message, span=node.condition.span, notes=notes)
+
+    def _if(self, node: tree.If) -> None:
+        holds = self.evaluator.holds(node.condition, self.scope, self.defaults)
+        if chosen := node.then if holds else node.otherwise:
+            self.each(chosen)
+
+    def passes(self, node: tree.For, scope: Scope) -> Iterator[Scope]:
+        for value in self.evaluator.typed(
+            "list", "what follows `in`", node.values, scope, self.defaults
+        ):
+            self.reporter.work()
+            yield Scope(Scope(scope, {node.variable.text: value}))
+
+    def _for(self, node: tree.For) -> None:
+        scope, defaults, suffix = self.scope, self.defaults, self._suffix
+        try:
+            for number, self.scope in enumerate(self.passes(node, scope), 1):  # noqa: B020
+                self._suffix = f"{suffix}_{number}" if suffix else str(number)
+                self.reporter.enter("in pass {} of the loop", (number,), node.variable.span)
+                self.statements(node.body)
+                self.reporter.trace.pop()
+                self.defaults = defaults
+        finally:
+            self.scope, self.defaults, self._suffix = scope, defaults, suffix
+
+    def _network_interface(self, word: str) -> Interface:
+        if self.interface is None:
+            hint = "a block runs on the tensor before it, and gives its last tensor"
+            raise Fault(f"an `{word}` line belongs directly in a network", hint)
+        return self.interface
+
+    def _input(self, node: tree.Input) -> None:
+        self._network_interface("input").declare_input(self, node)
+        self._record(node.span)
+
+    def _output(self, node: tree.Output) -> None:
+        self._network_interface("output").declare_outputs(self, node)
+
+
+_RULES: dict[type, Callable[[BodyRun, Any], None]] = {
+    tree.Run: BodyRun._run,
+    tree.Stage: BodyRun._stage,
+    tree.Schedule: stages.run_schedule,
+    tree.Default: BodyRun._default,
+    tree.Replace: BodyRun._replace,
+    tree.Let: BodyRun._let,
+    tree.Require: BodyRun._require,
+    tree.If: BodyRun._if,
+    tree.For: BodyRun._for,
+    tree.Input: BodyRun._input,
+    tree.Output: BodyRun._output,
+}

@@ -1,0 +1,1 @@
+"""Shapes, operations and the checked graph."""

@@ -1,0 +1,120 @@
+"""The checked graph: blocks of nodes, where a node is a layer or another block.
+
+Within a block, tensors are numbered, and `shapes[t]` is the shape of tensor `t`. Nodes are in
+running order. Equal instances of a block share one `Block` object, so whatever is worked out for
+a block can be cached by identity, and a network of any depth has few of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple, TypeAlias
+
+from archdsl.diagnostics import Span
+from archdsl.ir.op import Op
+from archdsl.ir.shapes import Shape, Stride
+
+BlockKind: TypeAlias = Literal["network", "block", "stage", "group"]
+"""A group is a labelled chain, a shortcut that is not one block, or a chain repeated by a stage."""
+Role: TypeAlias = Literal["", "label", "shortcut", "unit"]
+
+
+class Node(NamedTuple):
+    """`name` is unique in its block: the label, `shortcut`, a unit's index, or like `conv2`.
+
+    A `residual` is its body's nodes, one node with the role `shortcut` (an empty block if it is
+    the identity), and an Add of the two in that order. `inputs` and `outputs` of a block's node
+    pair up with the block's own. `params` and `macs` include everything inside.
+    """
+
+    name: str
+    target: Op | Block
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    params: int
+    macs: int
+    span: Span
+    role: Role = ""
+
+
+class Block:
+    """An immutable piece of network. Only `BlockBuilder` and `prune` make one.
+
+    `name` is the definition's name, or the label of a stage or group. `arguments` holds the
+    numbers, booleans and lists that it was called with. `strides` are relative to the tensor
+    that entered. `labels` maps labels to tensors, those of inner blocks as `outer.inner`.
+    """
+
+    __slots__ = (
+        *("kind", "name", "arguments", "nodes", "inputs", "outputs", "shapes", "strides"),
+        *("labels", "params", "macs", "size", "layers"),
+    )
+
+    def __init__(
+        self,
+        kind: BlockKind,
+        name: str,
+        arguments: Mapping[str, object],
+        nodes: tuple[Node, ...],
+        inputs: tuple[int, ...],
+        outputs: tuple[int, ...],
+        shapes: tuple[Shape, ...],
+        strides: tuple[Stride, ...],
+        labels: Mapping[str, int],
+    ) -> None:
+        self.kind, self.name, self.arguments, self.nodes = kind, name, arguments, nodes
+        self.inputs, self.outputs, self.labels = inputs, outputs, labels
+        self.shapes, self.strides = shapes, strides
+        params = macs = 0
+        size = layers = len(nodes)
+        for node in nodes:
+            params += node.params
+            macs += node.macs
+            if isinstance(node.target, Block):
+                size += node.target.size
+                layers += node.target.layers - 1
+        self.params: int = params
+        self.macs: int = macs
+        self.size: int = size
+        """Layers and blocks inside, at any depth."""
+        self.layers: int = layers
+        """Layers inside, at any depth. A block with none passes its input on."""
+
+    def shapes_of(self, tensors: tuple[int, ...]) -> tuple[Shape, ...]:
+        return tuple([self.shapes[tensor] for tensor in tensors])
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name}: {len(self.nodes)} nodes>"
+
+
+class Graph(NamedTuple):
+    """A whole network. The first input is named `input`; those in `optional` may be left out."""
+
+    name: str
+    root: Block
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    optional: frozenset[str] = frozenset()
+    description: str = ""
+
+    @property
+    def input_shapes(self) -> tuple[Shape, ...]:
+        return self.root.shapes_of(self.root.inputs)
+
+    @property
+    def output_shapes(self) -> tuple[Shape, ...]:
+        return self.root.shapes_of(self.root.outputs)
+
+
+def distinct_blocks(root: Block) -> Iterator[Block]:
+    """Each block once, the root included, and each after all that it holds."""
+    seen: set[Block] = set()
+
+    def visit(block: Block) -> Iterator[Block]:
+        seen.add(block)
+        for node in block.nodes:
+            if isinstance(node.target, Block) and node.target not in seen:
+                yield from visit(node.target)
+        yield block
+
+    return visit(root)

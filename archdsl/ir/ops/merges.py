@@ -1,0 +1,99 @@
+"""Operations that join tensors."""
+
+from math import prod
+
+from archdsl.diagnostics import Fault, Note
+from archdsl.ir.code import Call, Code, Operand, Text, X, call, option
+from archdsl.ir.op import Op
+from archdsl.ir.shapes import MisalignedFault, Shape, show
+
+
+def _mismatch(message: str, hint: str, inputs: tuple[Shape, ...]) -> Fault:
+    notes = [Note(f"branch {i} gives {show(shape)}") for i, shape in enumerate(inputs, 1)]
+    if all(len(shape) == 3 for shape in inputs) and len({shape[1:] for shape in inputs}) > 1:
+        return MisalignedFault(message, "check each branch's strides and padding", notes=notes)
+    return Fault(message, hint, notes=notes)
+
+
+def _operands(inputs: tuple[Shape, ...]) -> tuple[Code, ...]:
+    return tuple(Operand(i) for i in range(len(inputs)))
+
+
+class Add(Op):
+    """The sum of chains that each run on the same input. Shapes must be equal: nothing broadcasts."""
+
+    name = "add"
+    category = "merge"
+    branches = (2, None)
+
+    def infer(self, *inputs: Shape) -> Shape:
+        if len(set(inputs)) > 1:
+            hint = "a 1×1 `conv` or `pad_channels` changes a branch's channels"
+            raise _mismatch("`add` needs branches of one shape", hint, inputs)
+        return inputs[0]
+
+    def function(self, *inputs: Shape) -> Code:
+        if len(inputs) > 3:
+            return call("sum", Call("[", _operands(inputs)))
+        return Text(" + ".join(["{}"] * len(inputs)), _operands(inputs), loose=True)
+
+
+class Concat(Op):
+    """The channels of chains that each run on the same input, in order."""
+
+    name = "concat"
+    category = "merge"
+    branches = (1, None)
+
+    def infer(self, *inputs: Shape) -> Shape:
+        if len({shape[1:] for shape in inputs}) > 1:
+            message = "`concat` needs branches that differ only in their channels"
+            raise _mismatch(message, "`flatten` turns any branch into a vector", inputs)
+        return (sum(shape[0] for shape in inputs), *inputs[0][1:])
+
+    def is_identity(self, *inputs: Shape) -> bool:
+        return len(inputs) == 1
+
+    def function(self, *inputs: Shape) -> Code:
+        return call("torch.cat", Call("[", _operands(inputs)), option("dim", 1))
+
+
+class Mul(Op):
+    """The product of two chains. One may be a gate: C×1×1 for channels, or 1×H×W for positions."""
+
+    name = "mul"
+    category = "merge"
+    branches = (2, 2)
+
+    def carrier(self, *inputs: Shape) -> int:
+        return int(prod(inputs[1]) > prod(inputs[0]))
+
+    def infer(self, *inputs: Shape) -> Shape:
+        full = inputs[self.carrier(*inputs)]
+        allowed = [full, (full[0], 1, 1), (1, *full[1:])] if len(full) == 3 else [full]
+        if any(shape not in allowed for shape in inputs):
+            message = "`mul` needs branches of one shape, or a map and its gate"
+            raise _mismatch(message, f"a gate for {show(full)} is {full[0]}×1×1", inputs)
+        return full
+
+    def function(self, *inputs: Shape) -> Code:
+        return Text("{} * {}", _operands(inputs), loose=True)
+
+
+class Fallback(Op):
+    """An optional input, or the tensor that stands in when the caller leaves it out."""
+
+    hidden = True
+    name = "fallback"
+    category = "merge"
+
+    def infer(self, *inputs: Shape) -> Shape:
+        if inputs[0] != inputs[1]:
+            raise Fault(f"this input is {show(inputs[0])}, but its fallback is {show(inputs[1])}")
+        return inputs[0]
+
+    def caption(self) -> str:
+        return "input, if given"
+
+    def function(self, *inputs: Shape) -> Code:
+        return call("given_or", X, Operand(1))

@@ -1,0 +1,121 @@
+"""Syntax errors in words: what was found, what was expected, and the likely slip."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Sequence, Set
+
+from lark import Token
+
+from archdsl.diagnostics import Fault, Source, Span, did_you_mean, listed
+
+_CHARACTER_HINTS = {
+    "\0": "the file may be UTF-16 or binary; save it as UTF-8",
+    '"': 'a string ends with `"` on the same line',
+    "'": "strings take double quotes",
+    ";": "a statement ends with its line; join layers with `->`",
+    "^": "a power is written `**`",
+    "!": "write `not`, or `!=`",
+    "&": "write `and`",
+    "|": "write `or`",
+    "→": "write `->`",
+    "“": 'write `"`',
+    "”": 'write `"`',
+    "−": "write `-`",
+    "–": "write `-`",
+}
+_WORDS = {
+    "NAME": "a name",
+    "STRING": "a string",
+    "TIMES": "`x`",
+    "IN": "`in`",
+    "COLON": "`:`",
+    "EQUAL": "`=`",
+    "COMMA": "`,`",
+    "LPAR": "`(`",
+    "RPAR": "`)`",
+    "RSQB": "`]`",
+    "LBRACE": "`{`",
+    "ELSE": "`else`",
+    "ARROW": "`->`",
+    "NEWLINE": "the end of the line",
+}
+_TOP_LEVEL = ("use", "let", "block", "network")
+_FORMS = {
+    "use": 'use "other.arch"',
+    "let": "let n = 3",
+    "block": "block name(width, stride = 1) { … }",
+    "network": "network Name(classes = 10) { … }",
+    "stage": "stage name: 3 x basic(64)",
+    "widen": "widen additive(48) { … }",
+    "schedule": "schedule drop = ramp(0.1) { … }",
+    "default": "default conv(bias = false)",
+    "replace": "replace relu = gelu",
+    "require": 'require depth > 2, "message"',
+    "input": "input 3x32x32",
+    "output": "output a, b",
+    "for": "for w in [64, 128] { … }",
+    "if": "if condition { … } else { … }",
+}
+
+
+def stray_character(source: Source, position: int) -> Fault:
+    character = source.text[position]
+    shown = f"`{character}`" if character.isprintable() else f"U+{ord(character):04X}"
+    hint = _CHARACTER_HINTS.get(character)
+    if (plain := unicodedata.normalize("NFKC", character)) != character and plain.isascii():
+        hint = f"write `{plain}`"
+    return Fault(f"unexpected character {shown}", hint, Span(source, position, position + 1))
+
+
+def unexpected(span: Span, before: Sequence[Token], found: Token, accepted: Set[str]) -> Fault:
+    """`before` holds the tokens of the statement up to the one that the parser refused."""
+    what = {"NEWLINE": "the end of the line", "$END": "the end of the text"}.get(
+        found.type, f"`{found[:40]}`"
+    )
+    if "BLOCK" in accepted:
+        expected = listed((f"`{word}`" for word in _TOP_LEVEL), "or")
+        hint = did_you_mean(found, _TOP_LEVEL) or "layers go inside `network Name { … }`"
+        return Fault(
+            f"expected {expected}, found {what}", _slip(before, found, accepted) or hint, span
+        )
+    if "STAGE" in accepted:
+        expected = "a statement"
+    elif "NUMBER" in accepted:
+        expected = "a layer" if before and before[-1] == "->" else "a value"
+    else:
+        # After a value, a call or a body could always follow; naming them would only distract.
+        skipped = {"LPAR", "LBRACE"} if "ARROW" in accepted else {"LPAR"}
+        shown = accepted - skipped if "DOT" in accepted else accepted
+        words = [word for kind, word in _WORDS.items() if kind in shown]
+        expected = listed(words or ["the end of the statement"], "or")
+    return Fault(f"expected {expected}, found {what}", _slip(before, found, accepted), span)
+
+
+def _slip(before: Sequence[Token], found: Token, accepted: Set[str]) -> str | None:
+    first = str(before[0] if before else found)
+    if not before:
+        if found == "//":
+            return "a comment starts with `#`"
+        if found.type in ("USE", "BLOCK", "NETWORK"):
+            return f"`{found}` belongs at the top level of the file; is a `}}` missing above?"
+        return None
+    if found.type == "TIMES" and first != "stage":
+        return f"repeats belong to a stage: `{_FORMS['stage']}`"
+    if found == "=" and len(before) == 1 and first not in _FORMS:
+        return f"write `let {first} = …` for a constant, or `{first}: …` for a label"
+    if found == "=" and first in ("if", "require"):
+        return "compare with `==`"
+    if found == ":" and "COMMA" in accepted and "RPAR" in accepted:
+        return "name an argument with `=`, as in `stride = 2`"
+    if found == "," and "RPAR" in accepted:
+        return "a list takes square brackets, as in `[3, 3]`"
+    if found.type == "COMPARE" and "COMPARE" not in accepted:
+        return "write `->` between layers" if before[-1] == "=" else "join comparisons with `and`"
+    if first in _FORMS:
+        return f"the form is `{_FORMS[first]}`"
+    if len(before) == 1 and (keyword := did_you_mean(first, _FORMS)):
+        return keyword
+    if found.type == "NAME" and "ARROW" in accepted:
+        return "separate arguments with `,`" if "COMMA" in accepted else "join layers with `->`"
+    return None
