@@ -56,6 +56,8 @@ class Interface:
                 value, into, run.x, run.defaults, node.fallback.span
             )
         if self.is_root:
+            if self.optional and fallback is None:
+                raise Fault("an input that is required cannot follow one that is optional")
             shape = run.evaluator.value(node.shape, run.scope, run.defaults)
             tensor = into.add_input(_checked(shape, (node.shape, run.scope)))
             if fallback is not None:

@@ -38,9 +38,11 @@ class Program(NamedTuple):
         return tuple([file.source for file, _ in self.files])
 
 
-def link(source: Source, stored: Iterable[Source] = ()) -> Program:
+def link(
+    source: Source, stored: Iterable[Source] = (), library_folder: Path = files.LIBRARY
+) -> Program:
     """Parses a spec and what it uses. Text in `stored` stands in for the file at its path."""
-    linker = _Linker({source.path: source for source in stored})
+    linker = _Linker({source.path: source for source in stored}, library(library_folder))
     try:
         linker.load(source)
     except Fault as fault:
@@ -49,9 +51,9 @@ def link(source: Source, stored: Iterable[Source] = ()) -> Program:
 
 
 @cache
-def library() -> Scope:
+def library(folder: Path) -> Scope:
     scope = SharedScope(BUILT_IN)
-    for path in sorted(files.LIBRARY.glob("*.arch")):
+    for path in sorted(folder.glob("*.arch")):
         _define(parse_file(files.read_source(path)), scope)
     return scope
 
@@ -84,7 +86,8 @@ def _define(file: tree.File, scope: Scope) -> None:
 
 
 class _Linker:
-    def __init__(self, stored: dict[str | None, Source]) -> None:
+    def __init__(self, stored: dict[str | None, Source], shared: Scope) -> None:
+        self._library = shared
         self.files: list[tuple[tree.File, Scope]] = []
         self._stored = stored
         self._exports: dict[str | None, dict[str, Value]] = {}
@@ -101,7 +104,7 @@ class _Linker:
                 networks[1].name.span,
                 [Note("the first network", networks[0].name.span)],
             )
-        used = SharedScope(library())
+        used = SharedScope(self._library)
         scope = SharedScope(used)
         self.files.append((file, scope))
         self._open.append(source)

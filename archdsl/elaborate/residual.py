@@ -8,6 +8,7 @@ from archdsl.diagnostics import Fault, LimitFault, Note, Span, listed
 from archdsl.elaborate.program import library
 from archdsl.elaborate.scope import IDENTITY, NONE
 from archdsl.elaborate.values import Arguments, Bound, Defaults, Poisoned, Value, Written
+from archdsl.files import LIBRARY
 from archdsl.ir.builder import UNKNOWN, BlockBuilder
 from archdsl.ir.ops.merges import Add
 from archdsl.ir.shapes import UNIT_STRIDE, MisalignedFault, Shape, Stride, over, show, show_pair
@@ -77,7 +78,7 @@ def _handed(shortcut: Value, shape: Shape, stride: Stride, defaults: Defaults) -
 def _working_shortcuts(runner: Runner, entry: Shape, shape: Shape, stride: Stride) -> list[str]:
     """The library's shortcuts that take `entry` to `shape`, found by trying each."""
     names = []
-    for name, value in library().names.items():
+    for name, value in library(LIBRARY).names.items():
         if type(value) is Bound and value.callee.parameters[:2] == _HANDED:
             trial = runner.trial()
             defaults, builder = trial.evaluator.no_defaults, BlockBuilder(entry)

@@ -1,0 +1,60 @@
+"""Runs generated source as a real Python module.
+
+Its classes then deepcopy, pickle into a fresh process, and show their source in tracebacks and
+to `inspect`, like those of a file on disk.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import hashlib
+import linecache
+import sys
+from importlib.abc import InspectLoader
+from importlib.util import module_from_spec, spec_from_loader
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from archdsl.backends.pytorch import generate
+from archdsl.ir.graph import Graph
+
+
+class _Loader(InspectLoader):
+    def __init__(self, source: str) -> None:
+        self._source = source
+
+    def get_source(self, fullname: str) -> str:
+        return self._source
+
+
+def build(graph: Graph, plain: bool = False) -> nn.Module:
+    source, class_name = generate(graph, plain)
+    model: nn.Module = getattr(_module(source), class_name)()
+    return model
+
+
+def _module(source: str) -> ModuleType:
+    name = f"archdsl_net_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = spec_from_loader(name, _Loader(source))
+    assert spec
+    module = module_from_spec(spec)
+    module.__file__ = filename = f"{name}.py"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
+
+    def reduce(instance: nn.Module) -> tuple[Any, ...]:
+        return restore, (source, type(instance).__name__), instance.__getstate__()
+
+    for value in vars(module).values():
+        if isinstance(value, type) and issubclass(value, nn.Module) and value.__module__ == name:
+            copyreg.pickle(value, reduce)
+    return sys.modules.setdefault(name, module)
+
+
+def restore(source: str, class_name: str) -> Any:
+    """An empty instance for pickle to fill. Saved models name this function, so it stays."""
+    return object.__new__(getattr(_module(source), class_name))
