@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     import networkx as nx
     from torch import nn
 
+    from archdsl.backends.table.report import Report
+
 
 def load(spec: str | os.PathLike[str], /, **arguments: object) -> Network:
     """Checks the spec at a path, or the shipped spec of that name. Raises SpecError."""
@@ -136,6 +138,13 @@ class Network:
         root = prune(draft, tuple(draft.labels[label] for label in labels))
         cut = graph._replace(root=root, output_names=labels)
         return Network(self.program, self.settings, Elaborated(cut, draft, parameters))
+
+    def summary(self, by: str = "stage") -> Report:
+        """Shapes and costs, with a row for each `stage`, `block` or `layer`."""
+        from archdsl.analysis.summary import summarise
+        from archdsl.backends.table.summary import summary_report
+
+        return summary_report(summarise(self.ir, by))
 
     def source(self, plain: bool = False) -> str:
         """The PyTorch file that `compile --to torch` writes."""

@@ -73,13 +73,13 @@ class Diagnostic(NamedTuple):
             return f"\x1b[{code}m{text}\x1b[0m" if colour else text
 
         tone = "1;31" if self.severity == "error" else "1;33"
-        lines = [f"{paint(self.severity, tone)}: {paint(_printable(self.message), '1')}"]
+        lines = [f"{paint(self.severity, tone)}: {paint(printable(self.message), '1')}"]
         if self.span:
             number = str(self.span.line)
             text, offset, length = _excerpt(self.span)
             margin = " " * len(number)
             lines += [
-                f" {margin}{paint('-->', '34')} {_printable(repr(self.span))}",
+                f" {margin}{paint('-->', '34')} {printable(repr(self.span))}",
                 f" {paint(number + ' |', '34')} {text}",
                 f" {margin} {paint('|', '34')} {' ' * offset}{paint('^' * length, tone)}",
             ]
@@ -88,9 +88,9 @@ class Diagnostic(NamedTuple):
             skipped = Note(f"... {len(trace) - 2 * _TRACE_ENDS} more ...")
             trace[_TRACE_ENDS:-_TRACE_ENDS] = [skipped]
         for note in (*self.notes, *trace):
-            lines.append(_printable(f"  {note.text}" + (f" ({note.span})" if note.span else "")))
+            lines.append(printable(f"  {note.text}" + (f" ({note.span})" if note.span else "")))
         if self.hint:
-            lines.append(f"  {paint('hint', '1;36')}: {_printable(self.hint)}")
+            lines.append(f"  {paint('hint', '1;36')}: {printable(self.hint)}")
         return "\n".join(lines)
 
     def as_json(self) -> dict[str, object]:
@@ -126,6 +126,10 @@ class SpecError(ArchError):
         error = cls(diagnostics[0].message)
         error.diagnostics = tuple(diagnostics)
         return error
+
+
+class LimitError(SpecError):
+    """A spec is refused because it is past a stated limit."""
 
 
 class Fault(Exception):
@@ -181,22 +185,21 @@ def _position(span: Span | None) -> dict[str, object]:
     }
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Keeps a stranger's control characters away from the terminal."""
     return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
 
 
-def _cells(text: str) -> int:
-    return sum(
-        0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1
-        for c in text
-    )
+def cells(text: str) -> int:
+    """The columns that text takes in a terminal."""
+    visible = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in visible)
 
 
 def _excerpt(span: Span) -> tuple[str, int, int]:
     """The span's line, cut to a readable width, and where its underline starts and how long."""
     line, start = span.line_text, span.column - 1
     cut = start - _EXCERPT_WIDTH // 2 if start > _EXCERPT_WIDTH - 20 else 0
-    line, start = _printable(line[cut : cut + _EXCERPT_WIDTH]), start - cut
+    line, start = printable(line[cut : cut + _EXCERPT_WIDTH]), start - cut
     marked = line[start : start + span.end - span.start]
-    return line.rstrip(), _cells(line[:start]), max(1, _cells(marked))
+    return line.rstrip(), cells(line[:start]), max(1, cells(marked))

@@ -44,10 +44,9 @@ def _dead_ends(root: Block, draft: Block) -> Iterator[Diagnostic]:
                     what = f"`{node.name}`" if node.role == "label" else "this result"
                     hint = "it is left out of the module; use it, name it in `output`, or remove it"
                     yield _warning(f"{what} reaches no output", node.span, hint)
-            elif survivor and node.outputs[0] in survivor.outputs:
+            elif survivor and isinstance(survivor.target, Block) and isinstance(node.target, Block):
                 # Where only inner labels are used, the rest is left out on purpose.
-                if isinstance(survivor.target, Block) and isinstance(node.target, Block):
-                    pending.append((survivor.target, node.target))
+                pending += [(survivor.target, node.target)] * (node.outputs[0] in survivor.outputs)
 
 
 def _edge_layer(node: Node, last: bool) -> Node | None:

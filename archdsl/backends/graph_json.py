@@ -1,4 +1,4 @@
-"""The graph as JSON. The models here are the format, and `docs/graph.schema.json` is their schema."""
+"""The graph as JSON. These models are the format; `docs/graph.schema.json` is their schema."""
 
 from __future__ import annotations
 

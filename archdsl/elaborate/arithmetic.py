@@ -85,10 +85,8 @@ def binary(symbol: str, a: Value, b: Value) -> Value:
     if type(a) not in NUMBERS or type(b) not in NUMBERS:
         if symbol == "+" and type(a) is tuple and type(b) is tuple:
             return sized(a + b)
-        hint = None
-        if isinstance(b if type(a) in NUMBERS else a, Bound):
-            hint = {"+": "write `add(a, b)`", "*": "write `stage name: 3 x block`, or `mul(a, b)`"}
-            hint = hint.get(symbol)
+        hints = {"+": "write `add(a, b)`", "*": "write `stage name: 3 x block`, or `mul(a, b)`"}
+        hint = hints.get(symbol) if Bound in (type(a), type(b)) else None
         raise Fault(f"`{symbol}` needs two numbers, but gets {describe(a)} and {describe(b)}", hint)
     if symbol in _ORDER:
         return _ORDER[symbol](a, b)

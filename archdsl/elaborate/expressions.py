@@ -30,7 +30,7 @@ from archdsl.elaborate.values import (
     describe,
     expect,
 )
-from archdsl.ir.builder import UNKNOWN, BlockBuilder
+from archdsl.ir.builder import UNKNOWN
 from archdsl.ir.shapes import require_rank, show
 from archdsl.syntax import tree
 
@@ -50,8 +50,6 @@ class Evaluator:
     def __init__(self, reporter: Reporter) -> None:
         self.reporter = reporter
         self.no_defaults = Defaults({})
-        self.builder: BlockBuilder | None = None
-        """The block under construction, whose input `.stride` counts from."""
         self._constants: dict[int, Value] = {}
 
     def value(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Value:
@@ -206,9 +204,15 @@ class Evaluator:
             )
         return items[position]
 
+    def _preferring(
+        self, types: tuple[type, ...], node: tree.Expression, scope: Scope, defaults: Defaults
+    ) -> Value:
+        if isinstance(node, tree.Name):
+            return self.find(node, scope, types)
+        return self.value(node, scope, defaults)
+
     def tensor(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Tensor:
-        is_name = type(node) is tree.Name
-        value = self.find(node, scope, (Tensor,)) if is_name else self.value(node, scope, defaults)  # type: ignore[arg-type]
+        value = self._preferring((Tensor,), node, scope, defaults)
         if not isinstance(value, Tensor):
             raise Fault(
                 f"a label is needed here, but this is {describe(value)}",
@@ -224,7 +228,11 @@ class Evaluator:
             return Tensor(owner, owner.labels[inner], inner)
         shape = owner.shapes[tensor.number]
         if shape == UNKNOWN:
-            raise Poisoned
+            if self.reporter.diagnostics:
+                raise Poisoned
+            raise Fault(
+                "the input's shape is not known yet", "move the `input` line above this one"
+            )
         match name:
             case "channels":
                 return shape[0]
@@ -234,8 +242,8 @@ class Evaluator:
                 require_rank(shape, 3, f".{name}")
                 return shape[1 if name == "rows" else 2]
             case "stride":
-                here = self.builder or owner
-                stride = here.strides[here.borrow(owner, tensor.number)]
+                entry = self.tensor(tree.Name(node.span, "input"), scope, defaults)
+                stride = entry.owner.stride_to(entry.number, owner, tensor.number)
                 return stride[0] if stride[0] == stride[1] else stride
         prefix = f"{tensor.label}."
         members = [label.removeprefix(prefix) for label in owner.labels if label.startswith(prefix)]
@@ -252,8 +260,7 @@ class Evaluator:
         return Chain(tuple(steps), defaults)
 
     def callee(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Bound:
-        is_name = type(node) is tree.Name
-        value = self.find(node, scope, RUNNABLE) if is_name else self.value(node, scope, defaults)  # type: ignore[arg-type]
+        value = self._preferring(RUNNABLE, node, scope, defaults)
         if type(value) is not Bound:
             hint = "make it a `block` to give it parameters" if type(value) in RUNNABLE else None
             raise Fault(f"this is {describe(value)}, which takes no arguments", hint, node.span)

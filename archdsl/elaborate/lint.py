@@ -16,7 +16,7 @@ _MOST_HINTS = 20
 
 def undefined_names(program: Program) -> list[Diagnostic]:
     """Names that nothing in their definition, their file or beyond could give a value."""
-    found = []
+    found: list[Diagnostic] = []
     for file, scope in program.files:
         for name, local in _free_names(file.source):
             if len(found) < _MOST_HINTS and all(name.text not in s.names for s in scope.outwards()):

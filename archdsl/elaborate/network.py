@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from archdsl import limits
-from archdsl.diagnostics import Diagnostic, Fault, LimitFault, Span, SpecError
+from archdsl.diagnostics import Diagnostic, Fault, LimitError, LimitFault, Span, SpecError
 from archdsl.elaborate.expressions import check_argument
 from archdsl.elaborate.interface import missing_input
 from archdsl.elaborate.lint import undefined_names
@@ -39,9 +39,15 @@ class Elaborated(NamedTuple):
 
 
 def elaborate(
-    program: Program, settings: Mapping[str, str], line_shapes: LineShapes | None = None
+    program: Program,
+    settings: Mapping[str, str],
+    line_shapes: LineShapes | None = None,
+    hints: bool = True,
 ) -> Elaborated:
-    """`line_shapes`, if given, is filled with each statement's shapes, even if there are errors."""
+    """`line_shapes`, if given, is filled with each statement's shapes, even if there are errors.
+
+    Without `hints`, a failure is quick, because no other input sizes are tried.
+    """
     network = program.network
     if network is None:
         name, empty = program.source.name, not program.files[0][0].items
@@ -53,13 +59,14 @@ def elaborate(
     attempt.runner.line_shapes = line_shapes
     with _deep_stack():
         result = attempt.run()
-        diagnostics = attempt.reporter.diagnostics
-        if hint := size_hint(attempt.reporter.faults, attempt.root.shapes[0], attempt.works_on):
+        diagnostics, faults = attempt.reporter.diagnostics, attempt.reporter.faults
+        if hints and (hint := size_hint(faults, attempt.root.shapes[0], attempt.works_on)):
             diagnostics[0] = diagnostics[0]._replace(hint=hint)
     reported = {diagnostic.span for diagnostic in diagnostics}
     diagnostics += [d for d in undefined_names(program) if d.span not in reported]
     if diagnostics or result is None:
-        raise SpecError.of(diagnostics[: limits.ERRORS + 1])
+        at_limit = len(faults) < limits.ERRORS and any(isinstance(f, LimitFault) for f in faults)
+        raise (LimitError if at_limit else SpecError).of(diagnostics[: limits.ERRORS + 1])
     return result
 
 

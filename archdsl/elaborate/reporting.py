@@ -7,12 +7,19 @@ from typing import TypeAlias
 
 from archdsl import files, limits
 from archdsl.diagnostics import Diagnostic, Fault, LimitFault, Note, Source, Span
+from archdsl.elaborate.settings import is_setting
 from archdsl.elaborate.values import NUMBERS, Site, describe
 from archdsl.syntax import tree
 
 Visit: TypeAlias = tuple[str, tuple[object, ...], Span]
 """A format string, its values and a place. It is formatted only if an error needs it."""
 _MOST_ORIGINS = 6
+
+
+class Origin(Note):
+    """Says where a number came from."""
+
+    __slots__ = ()
 
 
 class Reporter:
@@ -24,7 +31,7 @@ class Reporter:
         self.faults: list[Fault] = []
         self.steps_left = steps
         self.entry = entry
-        self._seen: set[Span | None] = set()
+        self._seen: set[object] = set()
 
     def work(self, steps: int = 1) -> None:
         self.steps_left -= steps
@@ -47,8 +54,11 @@ class Reporter:
         """Records a fault that was caught where the trace was `depth` long; one to a place."""
         diagnostic = self._diagnostic(fault)
         del self.trace[depth:]
-        if again or diagnostic.span not in self._seen:
-            self._seen.add(diagnostic.span)
+        # One wrong number that reaches several places is one mistake.
+        sources = tuple([note for note in fault.notes if isinstance(note, Origin)])
+        keys = {diagnostic.span, (sources, fault.hint)} if sources else {diagnostic.span}
+        if again or self._seen.isdisjoint(keys):
+            self._seen |= keys
             self.diagnostics.append(diagnostic)
             self.faults.append(fault)
             if len(self.diagnostics) == limits.ERRORS:
@@ -90,7 +100,10 @@ def origins(site: Site) -> list[Note]:
             origin = holder.sites.get(node.text)
             if origin and not isinstance(origin[0], tree.Literal | tree.Items):
                 text += f", from `{' '.join(origin[0].span.text.split())[:60]}`"
-            note = Note(text, origin[0].span if origin else None)
+            span = origin[0].span if origin else None
+            if span and is_setting(span.source):
+                text, span = f"{text}, as set by the caller", None
+            note = Origin(text, span)
             if note not in notes:
                 notes.append(note)
                 pending += [origin] if origin else []

@@ -79,12 +79,13 @@ def _working_shortcuts(runner: Runner, entry: Shape, shape: Shape, stride: Strid
     """The library's shortcuts that take `entry` to `shape`, found by trying each."""
     names = []
     for name, value in library(LIBRARY).names.items():
-        if type(value) is Bound and value.callee.parameters[:2] == _HANDED:
+        callee = value.callee if type(value) is Bound else None
+        if isinstance(callee, Written) and callee.parameters[:2] == _HANDED:
             trial = runner.trial()
             defaults, builder = trial.evaluator.no_defaults, BlockBuilder(entry)
             try:
                 handed = _handed(value, shape, stride, defaults)
-                result = trial.apply(handed, builder, 0, defaults, value.callee.syntax.span)
+                result = trial.apply(handed, builder, 0, defaults, callee.syntax.span)
             except LimitFault:
                 raise
             except (Fault, Poisoned):

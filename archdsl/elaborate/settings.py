@@ -11,6 +11,8 @@ from archdsl.files import text_source
 from archdsl.syntax import tree
 from archdsl.syntax.parser import parse_expression
 
+_PREFIX = "<value of "
+
 
 def as_text(name: str, value: object) -> str:
     """A Python value as spec text. A string is spec text already; a float is its decimal text."""
@@ -34,5 +36,9 @@ def parse_settings(settings: Mapping[str, str]) -> dict[str, tree.Expression]:
     return {name: parse_expression(_source(name, text)) for name, text in settings.items()}
 
 
+def is_setting(source: Source) -> bool:
+    return source.path is None and source.name.startswith(_PREFIX)
+
+
 def _source(name: str, text: str) -> Source:
-    return text_source(text, f"<value of {name}>")
+    return text_source(text, f"{_PREFIX}{name}>")

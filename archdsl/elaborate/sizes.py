@@ -43,4 +43,5 @@ def size_hint(
     down, across = nearest(rows), nearest(columns)
     if not down or not across:
         return None
-    return f"the nearest sizes that work are {listed(down, 'or')} rows and {listed(across, 'or')} columns"
+    sides = f"{listed(down, 'or')} rows and {listed(across, 'or')} columns"
+    return f"the nearest sizes that work are {sides}"

@@ -8,7 +8,7 @@ from archdsl import limits
 from archdsl.diagnostics import Fault, Span
 from archdsl.elaborate.arithmetic import round_half_up
 from archdsl.elaborate.reporting import origins
-from archdsl.elaborate.scope import Scope
+from archdsl.elaborate.scope import NONE, Scope
 from archdsl.elaborate.values import (
     POISON,
     RUNNABLE,
@@ -63,6 +63,9 @@ def run_schedule(run: BodyRun, node: tree.Schedule) -> None:
             f"`{name}` already follows the rule of an enclosing statement", span=node.rule.span
         )
     rule = run.evaluator.step(node.rule, run.scope, run.defaults)
+    if type(rule) is Bound and rule.callee is NONE:
+        run.each(node.body)
+        return
     if type(rule) is not Bound or rule.callee.noun != "function":
         example = "ramp(0.1)" if node.parameter else "additive(48)"
         raise Fault(
@@ -168,7 +171,7 @@ def fill_stage(run: BodyRun, node: tree.Stage, stage: BlockBuilder) -> int:
             raise Fault(
                 f"this unit has a stride of {show_pair(stride)} inside, "
                 "which a stage cannot give to its first block only",
-                "make it a block with a `stride` parameter, or put the strided step before the stage",
+                "make it a block with a `stride` parameter, or stride before the stage",
                 span,
             )
         run.reporter.trace.pop()
@@ -205,7 +208,9 @@ def _numbered(run: BodyRun, unit: Value, index: int) -> Value:
         arguments.setdefault("stride", 1)
     if "index" in unit.callee.parameters and "index" not in unit.arguments:
         arguments.setdefault("index", index)
-    return unit.rebound(arguments, run.defaults)
+    # A finished layer that was passed in is a chain of one, and keeps its own defaults.
+    is_chain = unit.callee.noun == "layer" and set(unit.callee.required) <= set(unit.arguments)
+    return unit.rebound(arguments, (is_chain and unit.defaults) or run.defaults)
 
 
 def _hides_stride(unit: Value, index: int) -> bool:

@@ -59,7 +59,6 @@ class BodyRun:
         for node in body.statements:
             if self._refused:
                 break
-            self.evaluator.builder = self.into
             if not self._attempt(node.span, _RULES[type(node)], self, node):
                 stages.poison(node, self.scope)
                 if type(node) is not tree.Let:
@@ -85,7 +84,6 @@ class BodyRun:
 
         def advance(step: tree.Expression) -> None:
             nonlocal x
-            self.evaluator.builder = self.into
             value = self.evaluator.step(step, self.scope, self.defaults)
             x = self.runner.apply(value, into, x, self.defaults, step.span)
 

@@ -52,7 +52,7 @@ class Runner:
         self.line_shapes: dict[Span, dict[Shape, None]] | None = None
         """If set, it collects the shapes that each statement gives."""
         self._run_body = run_body
-        self._ops: dict[Hashable, Op] = {}
+        self._ops: dict[object, Op] = {}
         self._blocks: dict[Hashable, Block] = {}
 
     def trial(self) -> Runner:
@@ -114,7 +114,9 @@ class Runner:
             return self._block(callee, arguments, bound, into, x, defaults, span)
         if callee.noun == "function":
             raise Fault(f"`{callee.name}` is a function, and gives a value rather than a layer")
-        raise Fault("`none` means something only as a shortcut", "`identity` passes a tensor on")
+        raise Fault(
+            "`none` means something only as a shortcut or a rule", "`identity` passes a tensor on"
+        )
 
     def _replacement(
         self, bound: Bound, into: BlockBuilder, x: int, defaults: Defaults, span: Span

@@ -191,7 +191,7 @@ def key_of(arguments: Arguments) -> Hashable:
     return (*arguments.items(), *map(_type_of, arguments.values()))
 
 
-def _type_of(value: Value) -> Hashable:
+def _type_of(value: Value) -> object:
     return tuple(map(type, value)) if type(value) is tuple else type(value)
 
 

@@ -74,6 +74,18 @@ class BlockBuilder:
         self.inputs[inner] = outer
         return inner
 
+    def stride_to(self, start: int, owner: BlockBuilder, tensor: int) -> Stride:
+        """The stride from one of our tensors to one of an enclosing or enclosed block."""
+        stride = owner.strides[tensor]
+        while owner is not self and owner.parent and self._encloses(owner):
+            stride, owner = times(owner.parent.strides[owner.inputs[0]], stride), owner.parent
+        if owner is not self:
+            stride = self.strides[self.borrow(owner, tensor)]
+        return over(stride, self.strides[start])
+
+    def _encloses(self, other: BlockBuilder) -> bool:
+        return other.parent is not None and (other.parent is self or self._encloses(other.parent))
+
     def add_layer(self, op: Op, inputs: tuple[int, ...], span: Span) -> int:
         shapes = tuple([self.shapes[tensor] for tensor in inputs])
         if UNKNOWN in shapes:

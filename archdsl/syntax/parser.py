@@ -83,7 +83,7 @@ def _feed(source: Source, words: list[_Word], faults: list[Fault]) -> Any:
             return result
         except UnexpectedToken:
             start, stop = _statement_around(words, position)
-            accepted = parser.accepts()
+            accepted = parser.accepts()  # type: ignore[no-untyped-call]
             faults.append(unexpected(word.span, words[start:position], word, accepted))
         if start == stop or len(faults) * len(words) > 50_000 or len(faults) == limits.ERRORS:
             return None

@@ -239,7 +239,7 @@ def _with_tables_named(code: Code, slot: str, local: Names, depth: int, text: li
 def _shared_steps(
     group: list[_Instance], signature: Signature, attributes: Names, body: list[str]
 ) -> list[steps.Step]:
-    """One `forward` for all. Constants that differ become attributes, set by lines added to `body`."""
+    """One `forward` for all. Constants that differ become attributes, set in `body`."""
     stored: dict[str, str] = {}
     shared = []
     for column in zip(*[instance.steps for instance in group], strict=True):

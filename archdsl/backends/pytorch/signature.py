@@ -72,9 +72,9 @@ class Signature:
                     return formula
             if _agree(column, self._entry):
                 return Formula("{}", (_IN,))
-        if value.name in self._known and _agree(column, self._known[value.name]):
-            if not constant or not printing.same(value.value, value.default):
-                return Formula("{}", (value.name,))
+        is_argument = value.name in self._known and _agree(column, self._known[value.name])
+        if is_argument and not (constant and printing.same(value.value, value.default)):
+            return Formula("{}", (value.name,))
         if constant and value.name not in (_IN, _OUT, "width", "channels"):
             return None
         return self._search(column, constant)

@@ -17,7 +17,7 @@ _NESTED_WIDTH = 64
 
 
 class Step(NamedTuple):
-    """One expression. `Operand(i)` in it is the tensor `inputs[i]`, and `nodes` what it computes."""
+    """One expression. `Operand(i)` in it is the tensor `inputs[i]`. It computes `nodes`."""
 
     code: Code
     inputs: tuple[int, ...]

@@ -74,7 +74,7 @@ class PadChannels(Op):
             )
         if self.after(*inputs) < 0:
             raise Fault(
-                f"{self.before} zeros in front of {inputs[0][0]} channels are more than {self.width}"
+                f"{self.before} zeros and {inputs[0][0]} channels are more than {self.width}"
             )
         return (self.width, *inputs[0][1:])
 

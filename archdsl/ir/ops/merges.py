@@ -20,7 +20,7 @@ def _operands(inputs: tuple[Shape, ...]) -> tuple[Code, ...]:
 
 
 class Add(Op):
-    """The sum of chains that each run on the same input. Shapes must be equal: nothing broadcasts."""
+    """The sum of chains that each run on the same input. It never broadcasts."""
 
     name = "add"
     category = "merge"

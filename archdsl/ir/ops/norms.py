@@ -70,7 +70,7 @@ class GroupNorm(_Affine):
 
 
 class LayerNorm(_Affine):
-    """Normalises a vector, or the channels at each position of a map. The scale starts at `init`."""
+    """Normalises a vector, or a map's channels at each position. The scale starts at `init`."""
 
     name = "layer_norm"
 
@@ -126,7 +126,7 @@ class InstanceNorm(_Affine):
 
 
 class LocalResponseNorm(Op):
-    """Local response normalisation over `size` channels. As in PyTorch, `alpha` is divided by it."""
+    """Local response normalisation over `size` channels. As in PyTorch, it divides `alpha`."""
 
     name = "lrn"
     category = "norm"

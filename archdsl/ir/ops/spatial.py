@@ -35,7 +35,7 @@ class _Pool(_OnMaps):
         zeros = total_padding(self.padding, self.kernel, self.stride)
         if any(z % 2 or z > k for z, k in zip(zeros, self.kernel, strict=True)):
             raise Fault(
-                f"`{self.name}` pads both sides alike, by at most half its {show(self.kernel)} kernel",
+                f"`{self.name}` pads evenly, by at most half its {show(self.kernel)} kernel",
                 "use less padding, or put `zero_pad` before it",
             )
         return zeros

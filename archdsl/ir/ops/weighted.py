@@ -91,8 +91,8 @@ class Conv(Op):
 class ConvTranspose(Op):
     """A transposed convolution, as in PyTorch.
 
-    Each side becomes (side − 1)·stride − 2·padding + kernel + output_padding, so
-    `conv_transpose(w, 2, stride = 2)` and `conv_transpose(w, 4, stride = 2, padding = 1)` double it.
+    Each side becomes (side − 1)·stride − 2·padding + kernel + output_padding, so at stride 2
+    a kernel of 2, or a kernel of 4 with padding 1, doubles it.
     """
 
     name = "conv_transpose"
