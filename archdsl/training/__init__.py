@@ -1,0 +1,8 @@
+"""Training a network on images, and the run folders that it leaves.
+
+Opening a run and reading its metrics loads no torch.
+"""
+
+from archdsl.training.run import Run
+
+__all__ = ["Run"]

@@ -1,0 +1,65 @@
+"""The default recipe, and the learning rate at any point of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from archdsl.api import Network
+from archdsl.diagnostics import ArchError
+from archdsl.ir.flat import flatten
+from archdsl.training.records import Recipe
+
+EPOCHS, BATCH_SIZE = 30, 128
+VERY_DEEP = 50
+
+
+def complete(
+    options: Mapping[str, Any],
+    network: Network,
+    has_margin: bool,
+    may_flip: bool,
+    images: int,
+    processes: int,
+) -> Recipe:
+    """The user's options, and for the rest the choices of the residual or the capsule papers."""
+    side = min(network.input_shape[1:])
+    optimizer = options.get("optimizer", "adam" if has_margin else "sgd")
+    epochs = options.get("epochs", EPOCHS)
+    defaults = {
+        "epochs": epochs,
+        "optimizer": optimizer,
+        "lr": 0.1 if optimizer == "sgd" else 0.001,
+        "momentum": 0.9,
+        "weight_decay": 0.0001 if optimizer == "sgd" else 0,
+        "schedule": "cosine",
+        "warmup": min(1, epochs / 4) if _depth(network) >= VERY_DEEP else 0,
+        "shift": round(side / (16 if has_margin else 8)),
+        "flip": may_flip,
+        "seed": 0,
+    }
+    batch_size = options.get("batch_size", BATCH_SIZE + -BATCH_SIZE % processes)
+    batch_size = min(batch_size, max(processes, images - images % processes))
+    recipe = Recipe.model_validate({**defaults, **options, "batch_size": batch_size})
+    if recipe.shift >= side:
+        raise ArchError(f"a shift of {recipe.shift} pixels leaves nothing of a side of {side}")
+    return recipe
+
+
+def learning_rate(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
+    """`step` counts from 0 over the whole run."""
+    progress = step / (recipe.epochs * steps_per_epoch)
+    if recipe.schedule == "cosine":
+        decay = (1 + math.cos(math.pi * progress)) / 2
+    else:
+        decay = 0.1 ** ((progress >= 0.5) + (progress >= 0.75))
+    return recipe.lr * decay * min(1, (step + 1) / max(1, recipe.warmup * steps_per_epoch))
+
+
+def _depth(network: Network) -> int:
+    """The layers with weights on the longest path, which is how the papers count."""
+    depths = dict.fromkeys(network.ir.input_names, 0)
+    for layer in flatten(network.ir).layers:
+        depths[layer.name] = max(depths[name] for name in layer.inputs) + bool(layer.macs)
+    return max(depths.values())
