@@ -42,7 +42,7 @@ def is_sequence(block: Block) -> bool:
 
 class ClassWriter:
     def __init__(self, graph: Graph, plain: bool) -> None:
-        self._graph, self._plain = graph, plain
+        self._graph, self._plain = graph, plain or not tuned.pays(graph)
         self._globals = GLOBALS | helpers.names()
         self._class_names = Names(self._globals)
         self.network_name = self._class_names.take(graph.name)
@@ -110,7 +110,7 @@ class ClassWriter:
             names = Names(MODULE_ATTRIBUTES)
             named = zip(block.nodes, parts, strict=True)
             builder, parts = "chain", [printing.keyword(names.take(n.name), p) for n, p in named]
-        return Call(builder if self._plain else tuned.container(block, builder), tuple(parts))
+        return Call(builder if self._plain else tuned.container(block), tuple(parts))
 
     def _class(self, group: list[_Instance]) -> str:
         blocks = [instance.block for instance in group]
@@ -149,6 +149,8 @@ class ClassWriter:
             self._constructors[block] = Call(name, tuple(arguments))
 
         text = [f"class {name}(nn.Module):"]
+        for line in [] if self._plain else tuned.class_attributes(first):
+            text += [INDENT + line, ""]
         if body:
             text += printing.lines(Call("__init__", tuple(declared)), 1, "def ", " -> None:")
             text += [f"{INDENT * 2}super().__init__()", *body, ""]
@@ -164,7 +166,8 @@ class ClassWriter:
             declared.append(Text(f"{name}: torch.Tensor{' | None = None' * optional}"))
         result = "torch.Tensor" if len(block.outputs) == 1 else "tuple[torch.Tensor, ...]"
         head = printing.lines(Call("forward", tuple(declared)), 1, "def ", f" -> {result}:")
-        return head + steps.body_lines(block, forward, inputs, names)
+        returned = tuned.returned if is_root and not self._plain else lambda code: code
+        return head + steps.body_lines(block, forward, inputs, names, returned)
 
 
 def _annotation(column: Column) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -65,7 +65,7 @@ def _joins(step: Step, following: Step) -> bool:
     last, first = step.nodes[-1], following.nodes[0]
     if last.role == "shortcut":
         return True
-    if last.role or first.role or len(step.outputs) > 1:
+    if last.role or first.role or max(map(len, (step.outputs, step.nodes, following.nodes))) > 1:
         return False
     merges = [isinstance(n.target, Op) and n.target.category == "merge" for n in (last, first)]
     if merges[0] and isinstance(first.target, Op) and first.target.category == "activation":
@@ -75,7 +75,11 @@ def _joins(step: Step, following: Step) -> bool:
 
 
 def body_lines(
-    block: Block, steps: Sequence[Step], inputs: Sequence[str], names: Names
+    block: Block,
+    steps: Sequence[Step],
+    inputs: Sequence[str],
+    names: Names,
+    finish: Callable[[Code], Code],
 ) -> list[str]:
     """The statements of `forward`. A variable is used again once its tensor is no longer needed."""
     uses = Counter([*(t for step in steps for t in step.inputs), *block.outputs])
@@ -96,7 +100,7 @@ def body_lines(
         following = steps[index + 1] if index + 1 < len(steps) else None
         first = step.outputs[0]
         if following is None and step.outputs == block.outputs:
-            return result + printing.lines(code, 2, "return ")
+            return result + printing.lines(finish(code), 2, "return ")
         passed_on = following is not None and uses[first] == 1 and first in following.inputs
         if (
             following
@@ -116,7 +120,7 @@ def body_lines(
                 variables[tensor] = targets[-1]
             text[tensor] = Text(targets[-1])
         result += printing.lines(code, 2, f"{', '.join(targets)} = ")
-    returned = tuple([text[tensor] for tensor in block.outputs])
+    returned = tuple([finish(text[tensor]) for tensor in block.outputs])
     whole = printing.INDENT * 2 + f"return {', '.join(map(printing.flat, returned))}"
     if len(whole) <= printing.WIDTH or len(returned) == 1:
         return [*result, whole]
