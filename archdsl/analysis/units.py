@@ -15,3 +15,9 @@ def short(n: int) -> str:
     if power >= len(SUFFIXES):
         return f"{rounded:e}"
     return f"{rounded.scaleb(-3 * power):f}{SUFFIXES[power]}"
+
+
+def short_bytes(n: int) -> str:
+    """`85.9 MB`, in powers of 1,000."""
+    text = short(n).replace("K", "k")
+    return f"{text} B" if text[-1].isdigit() else f"{text[:-1]} {text[-1]}B"

@@ -1,0 +1,106 @@
+"""A network with some of its blocks opened. At every level, each layer is in exactly one node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from archdsl.diagnostics import ArchError, listed
+from archdsl.ir.graph import Block, Node, distinct_blocks
+from archdsl.ir.op import Op
+from archdsl.ir.shapes import Shape, Stride, over, times
+
+LEVELS = ("stage", "block", "layer")
+_LONGEST_CHAIN = 28
+
+
+class Outline(NamedTuple):
+    """Like a block, but nodes have dotted names. All that was in a shortcut has that role."""
+
+    nodes: list[Node]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    shapes: list[Shape]
+    strides: list[Stride]
+
+
+def unfold(root: Block, opens: Callable[[Block], bool]) -> Outline:
+    """Blocks without layers are always opened, and so leave nothing."""
+    nodes: list[Node] = []
+    shapes, strides = list(root.shapes), list(root.strides)
+
+    def visit(block: Block, prefix: str, inputs: tuple[int, ...], aside: bool) -> tuple[int, ...]:
+        number = dict(zip(block.inputs, inputs, strict=True))
+        base = over(strides[inputs[0]], block.strides[block.inputs[0]])
+        for node in block.nodes:
+            name, target = prefix + node.name, node.target
+            role = "shortcut" if aside else node.role
+            sources = tuple([number[tensor] for tensor in node.inputs])
+            if isinstance(target, Block) and (not target.layers or opens(target)):
+                results = visit(target, f"{name}.", sources, role == "shortcut")
+            else:
+                results = tuple(range(len(shapes), len(shapes) + len(node.outputs)))
+                shapes.extend(block.shapes_of(node.outputs))
+                strides.extend([times(base, block.strides[tensor]) for tensor in node.outputs])
+                nodes.append(
+                    Node(name, target, sources, results, node.params, node.macs, node.span, role)
+                )
+            number.update(zip(node.outputs, results, strict=True))
+        return tuple([number[tensor] for tensor in block.outputs])
+
+    return Outline(nodes, root.inputs, visit(root, "", root.inputs, False), shapes, strides)
+
+
+def outline(root: Block, level: str) -> Outline:
+    """By `stage`, only what holds stages is opened; by `block`, the stages too; by `layer`, all."""
+    if level not in LEVELS:
+        raise ArchError(f"there is no level `{level}`", f"the levels are {listed(LEVELS)}")
+    if level == "layer":
+        return unfold(root, lambda block: True)
+    staged: set[Op | Block] = set()
+    for block in distinct_blocks(root):
+        if block.kind == "stage" or any(
+            isinstance(node.target, Block) and node.target in staged for node in block.nodes
+        ):
+            staged.add(block)
+    return unfold(root, lambda b: b in staged and (level == "block" or b.kind != "stage"))
+
+
+def describe(target: Op | Block) -> str:
+    """A few words: `3×3 conv, 64`, `4 × bottleneck`, `basic(width 64)`, `bn → relu`."""
+    if isinstance(target, Op):
+        return target.caption()
+    if target.kind in ("stage", "group"):
+        return describe_run(target.nodes)
+    given = [
+        f"{name} {spell(value)}"
+        for name, value in target.arguments.items()
+        if (name, value) != ("stride", 1)
+    ]
+    return f"{target.name}({', '.join(given)})" if given else target.name
+
+
+def describe_run(nodes: Sequence[Node]) -> str:
+    """Nodes in running order, as a count of one kind or as a chain that is cut to length."""
+    names = [_kind_of(node.target) for node in nodes if node.role != "shortcut" or len(nodes) == 1]
+    if len(set(names)) == 1 and (len(names) > 1 or nodes[0].role == "unit"):
+        return f"{len(names)} × " + (f"({names[0]})" if " " in names[0] else names[0])
+    if len(names) <= 2 or len(" → ".join(names)) <= _LONGEST_CHAIN:
+        return " → ".join(names) or "identity"
+    return f"{names[0]} → … → {names[-1]}"
+
+
+def _kind_of(target: Op | Block) -> str:
+    if isinstance(target, Block) and target.kind in ("stage", "group"):
+        return describe_run(target.nodes)
+    return target.name
+
+
+def spell(value: object) -> str:
+    """An argument or option, much as a spec writes it."""
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(spell, value))}]"
+    if isinstance(value, float) or (isinstance(value, Fraction) and abs(value) < 1e300):
+        return f"{float(value):g}"
+    return str(value).lower()

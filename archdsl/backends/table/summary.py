@@ -1,0 +1,92 @@
+"""A summary as a report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from archdsl.analysis.summary import Row, Summary, Totals
+from archdsl.analysis.units import short, short_bytes
+from archdsl.backends.table.model import Column, Record, Table, count
+from archdsl.backends.table.report import Report
+from archdsl.ir.shapes import show, show_pair
+
+COUNTED = "multiply-adds for one sample in convolutions, linear layers and capsule votes"
+MACS_NOTE = f"MACs: {COUNTED}."
+GATED_NOTE = "*: along local paths; a gate or a norm also reads the whole input."
+MEMORY = Column("activation_bytes", "Memory", short_bytes, right=True)
+FIELD = Column("field", "Field", right=True)
+DEPTH = Column("depth", "Depth", right=True)
+
+
+def show_shapes(shapes: Iterable[Sequence[int]]) -> str:
+    return ", ".join([show(tuple(shape)) for shape in shapes])
+
+
+def show_field(figures: Row | Totals) -> str | None:
+    size = figures.receptive_field
+    return size and show_pair(size) + "*" * figures.gated
+
+
+def figures_record(figures: Row | Totals) -> Record:
+    return {
+        "params": figures.params,
+        "macs": figures.macs,
+        "depth": figures.depth,
+        "receptive_field": figures.receptive_field and list(figures.receptive_field),
+        "gated": figures.gated,
+        "activation_bytes": figures.memory,
+    }
+
+
+def _percent(share: float) -> str:
+    return "" if not share else "<0.1" if share < 0.0005 else f"{100 * share:.1f}"
+
+
+def summary_report(summary: Summary) -> Report:
+    graph, level, rows, totals = summary
+    records = [
+        {
+            "name": row.name,
+            "content": row.content,
+            "outputs": [list(shape) for shape in row.outputs],
+            "stride": row.stride and [s if isinstance(s, int) else float(s) for s in row.stride],
+            **figures_record(row),
+            "params_share": row.params / max(totals.params, 1),
+            "macs_share": row.macs / max(totals.macs, 1),
+        }
+        for row in rows
+    ]
+    inputs = dict(zip(graph.input_names, map(list, graph.input_shapes), strict=True))
+    outputs = dict(zip(graph.output_names, map(list, graph.output_shapes), strict=True))
+    data = {"name": graph.name, "inputs": inputs, "outputs": outputs, **figures_record(totals)}
+    data |= {"macs_counted": COUNTED, "by": level, "rows": records}
+    columns = [
+        Column("name", level.capitalize()),
+        Column("content", "Content"),
+        Column("outputs", "Output", show_shapes),
+        Column("stride", "Stride", show_pair, right=True),
+        FIELD,
+        DEPTH,
+        count("params", "Params"),
+        Column("params_share", "%", _percent, right=True),
+        count("macs", "MACs"),
+        Column("macs_share", "%", _percent, right=True),
+        MEMORY,
+    ]
+    shown = [
+        record | {"stride": row.stride, "field": show_field(row)}
+        for record, row in zip(records, rows, strict=True)
+    ]
+    total = {"name": "Total", **figures_record(totals), "field": show_field(totals)}
+    title = (
+        f"{graph.name}: {show_shapes(graph.input_shapes)} → {show_shapes(graph.output_shapes)}, "
+        f"{short(totals.params)} parameters, {short(totals.macs)} MACs, depth {totals.depth}"
+    )
+    notes = [
+        MACS_NOTE,
+        "Depth: such layers on the longest path from the input, without shortcuts and gates.",
+        "Field: the receptive field, in input pixels.",
+        *[GATED_NOTE] * (totals.gated or any(row.gated for row in rows)),
+        "Memory: float32 activations that the plain module keeps for backward, for one sample.",
+    ]
+    return Report(title, data, [Table(columns, shown, total)], notes)
