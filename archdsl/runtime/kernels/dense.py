@@ -209,14 +209,14 @@ def read_features(features: Any, *steps: Any) -> Tensor:
 def append_features(features: Any, new: Tensor) -> Any:
     """The features with the channels of `new` after their own."""
     if not isinstance(features, _Features):
-        return torch.cat([features, new], 1)
+        return torch.cat([features, new], dim=1)
     buffer = features.buffer
     if (
         buffer is None
         or not _fits(new, buffer)
         or features.x.shape[1] + new.shape[1] > buffer.shape[1]
     ):
-        return torch.cat([features.tensor(), new], 1)
+        return torch.cat([features.tensor(), new], dim=1)
     features.x, *features.moments = _Append.apply(
         features.x, *features.moments, new, buffer
     )
