@@ -1,0 +1,71 @@
+"""The editor's reading of a text, against the compiler's."""
+
+import random
+
+import pytest
+
+from archdsl import files
+from archdsl.diagnostics import Source
+from archdsl.elaborate import expressions, scope
+from archdsl.lsp import reference
+from archdsl.lsp.completion import call_at, complete
+from archdsl.lsp.names import Names
+from archdsl.lsp.symbols import outline
+from archdsl.syntax import tree
+from archdsl.syntax.parser import lex, parse_file
+from archdsl.syntax.tokens import RESERVED, STATEMENT_WORDS
+
+SHIPPED = [files.read_source(path) for path in sorted(files.SPECS.rglob("*.arch"))]
+
+
+def test_all_that_is_built_in_has_help():
+    assert set(reference.BUILT_IN) == set(scope.BUILT_IN.names)
+    assert set(reference.KEYWORDS) == {*STATEMENT_WORDS, *RESERVED, "x"}
+    assert set(reference.ATTRIBUTES) == set(expressions._ATTRIBUTES)
+    for name, symbol in reference.BUILT_IN.items():
+        assert symbol.doc
+        callee = getattr(scope.BUILT_IN.names[name], "callee", None)
+        assert tuple(p.name for p in symbol.parameters) == (callee.parameters if callee else ())
+
+
+def test_declarations_are_the_parsers():
+    for source in SHIPPED:
+        names = filter(None, map(tree.declared_name, tree.walk(parse_file(source).items)))
+        found = {symbol.span for symbol in outline(source).declared.values()}
+        assert found == {name.span for name in names}, source.name
+
+
+def test_every_name_in_the_shipped_specs_is_understood():
+    names, unknown = Names([]), []
+    for source in SHIPPED:
+        nodes = list(tree.walk(parse_file(source).items))
+        scheduled = [node.parameter for node in nodes if isinstance(node, tree.Schedule)]
+        for node in nodes:
+            if isinstance(node, tree.Name) and node not in scheduled:
+                found = names.at(source, node.span.start)
+                if found is None or found[1].name != node.text or found[1].kind == "keyword":
+                    unknown.append((node.span, node.text))
+    assert unknown == []
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(60), pytest.param(range(60, 5000), marks=pytest.mark.slow)], ids=str
+)
+def test_any_text_gets_an_answer_within_it(seeds):
+    pieces = [*'(){}[],.:="#$\n', "->", "let ", "block ", "for ", "use ", "stage ", " x ", "input"]
+    for seed in seeds:
+        rng = random.Random(seed)
+        original = rng.choice(SHIPPED)
+        parts = [*map(str, lex(original, keep_all=True))]
+        for _ in range(rng.choice([1, 5, 50])):
+            place = rng.randrange(len(parts) + 1)
+            parts[place : place + rng.randrange(3)] = rng.choices(pieces, k=rng.randrange(3))
+        text = "".join(parts[: rng.choice([None, rng.randrange(len(parts) + 1)])])
+        source, names = Source("typed.arch", text, original.path), Names([])
+        for offset in (0, len(text), *rng.choices(range(len(text) + 1), k=12)):
+            typed = complete(names, source, offset).typed
+            assert typed.end == offset and "\n" not in typed.text, seed
+            if found := names.at(source, offset):
+                assert found[0].start <= offset <= found[0].end, seed
+            if call := call_at(names, source, offset):
+                assert call[1] is None or call[1] in call[0].parameters, seed
