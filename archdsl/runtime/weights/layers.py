@@ -1,0 +1,92 @@
+"""State dicts as lists of layers, and whether one layer's tensors can fill another's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from archdsl.diagnostics import ArchError
+from archdsl.ir.shapes import show
+
+COUNTER = "num_batches_tracked"
+"""Older checkpoints lack it, and a batch norm with a momentum never reads it."""
+_ROLES = ("weight", "bias", "running_mean", "running_var", COUNTER)
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+_DOTTED_NUMBER = re.compile(r"(denselayer\d+\.(?:norm|conv))\.(?=\d)")
+"""Module names could once hold a dot: `norm.1` is today's `norm1`."""
+
+
+class Entry(NamedTuple):
+    key: str
+    tensor: torch.Tensor
+
+    def __str__(self) -> str:
+        return f"`{self.key}` ({show(tuple(self.tensor.shape)) or 'one number'})"
+
+
+class Layer(NamedTuple):
+    """A module's tensors by role. One with no usual role is the `weight` of a layer of its own."""
+
+    path: tuple[str, ...]
+    entries: dict[str, Entry]
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def main(self) -> Entry:
+        return self.entries.get("weight") or next(iter(self.entries.values()))
+
+    @property
+    def is_scale(self) -> bool:
+        return list(self.entries) == ["weight"] and len(_squeezed(self.main.tensor)) <= 1
+
+    @property
+    def kind(self) -> tuple[bool, bool]:
+        """Whether it keeps statistics, and whether it mixes channels."""
+        return "running_mean" in self.entries, self.main.tensor.dim() > 1
+
+
+def group_layers(tensors: Mapping[str, torch.Tensor]) -> list[Layer]:
+    """The layers in the order of their first tensors, without the prefixes that wrappers add."""
+    layers: dict[tuple[str, ...], Layer] = {}
+    for key, tensor in tensors.items():
+        path = tuple(_DOTTED_NUMBER.sub(r"\1", _WRAPPERS.sub("", key)).split("."))
+        path, role = (path[:-1], path[-1]) if path[-1] in _ROLES else (path, "weight")
+        entries = layers.setdefault(path, Layer(path, {})).entries
+        if role in entries:
+            raise ArchError(f"`{entries[role].key}` and `{key}` name the same tensor")
+        entries[role] = Entry(key, tensor)
+    return list(layers.values())
+
+
+def misfit(ours: Layer, theirs: Layer) -> str | None:
+    """What keeps the checkpoint's layer from filling the model's, if anything."""
+    if not _same_values(ours.main.tensor, theirs.main.tensor):
+        return f"the checkpoint's {theirs.main} does not fit the model's {ours.main}"
+    for role in _ROLES[:-1]:
+        wanted, given = ours.entries.get(role), theirs.entries.get(role)
+        if wanted and not given:
+            return f"the checkpoint's `{theirs.name}` has no `{role}` for the model's {wanted}"
+        if given and not wanted:
+            return f"the checkpoint's {given} has no place in the model's `{ours.name}`"
+        if wanted and given and not _same_values(wanted.tensor, given.tensor):
+            return f"the checkpoint's {given} does not fit the model's {wanted}"
+    return None
+
+
+def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether a reshape keeps the meaning, as from a convolution over a whole map to a linear."""
+    if a.shape == b.shape:
+        return True
+    if {a.dim(), b.dim()} == {2, 4}:
+        return len(a) == len(b) and a.numel() == b.numel()
+    return {a.dim(), b.dim()} == {1, 3} and _squeezed(a) == _squeezed(b)
+
+
+def _squeezed(tensor: torch.Tensor) -> list[int]:
+    return [size for size in tensor.shape if size != 1]
