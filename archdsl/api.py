@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from archdsl import files
-from archdsl.diagnostics import ArchError, Diagnostic, Source, did_you_mean, listed
+from archdsl.diagnostics import ArchError, Diagnostic, Note, Source, did_you_mean, listed
 from archdsl.elaborate.lint import unused_parameters
 from archdsl.elaborate.network import Elaborated, elaborate
 from archdsl.elaborate.program import Program, link
+from archdsl.elaborate.reporting import at_users_line
 from archdsl.elaborate.settings import as_text
 from archdsl.ir.graph import Block, Graph
 from archdsl.ir.prune import prune
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     import networkx as nx
     from torch import nn
 
+    from archdsl.backends.figure import Picture
     from archdsl.backends.table.report import Report
 
 
@@ -99,7 +101,15 @@ class Network:
         from archdsl.analysis.warnings import graph_warnings
 
         graph, draft, _ = self._elaborated
-        return (*unused_parameters(self.program), *graph_warnings(graph, draft))
+        assert self.program.network
+        start = Note("", self.program.network.name.span)
+        found: dict[object, Diagnostic] = {}
+        for warning in graph_warnings(graph, draft):
+            warning = at_users_line(
+                warning._replace(trace=(start, *warning.trace)), self.sources[0]
+            )
+            found.setdefault((warning.span, warning.message), warning)
+        return (*unused_parameters(self.program), *found.values())
 
     @cached_property
     def graph(self) -> nx.DiGraph[str]:
@@ -136,8 +146,10 @@ class Network:
                 hint = did_you_mean(label, draft.labels) or f"its labels are {known}"
                 raise ArchError(f"`{self.name}` has no label `{label}`", hint)
         root = prune(draft, tuple(draft.labels[label] for label in labels))
-        cut = graph._replace(root=root, output_names=labels)
-        return Network(self.program, self.settings, Elaborated(cut, draft, parameters))
+        cut = Elaborated(graph._replace(root=root, output_names=labels), draft, parameters)
+        backbone = Network(self.program, self.settings, cut)
+        backbone.warnings = self.warnings  # What is cut off here is cut off on purpose.
+        return backbone
 
     def summary(self, by: str = "stage") -> Report:
         """Shapes and costs, with a row for each `stage`, `block` or `layer`."""
@@ -145,6 +157,44 @@ class Network:
         from archdsl.backends.table.summary import summary_report
 
         return summary_report(summarise(self.ir, by))
+
+    def diff(self, other: Network) -> Report:
+        """What changes in structure and in cost, from this network to the other."""
+        from archdsl.analysis.diff import diff
+        from archdsl.backends.table.diff import diff_report
+
+        return diff_report(diff(self.ir, other.ir), self._title(), other._title())
+
+    def sweep(self, /, **axes: Iterable[object]) -> Report:
+        """The figures for every combination of these arguments' values."""
+        from archdsl.analysis.sweep import make_grid, sweep
+        from archdsl.backends.table.sweep import sweep_report
+
+        return sweep_report(sweep(self.program, self.settings, make_grid(axes)), self._title(axes))
+
+    def fit(
+        self,
+        argument: str,
+        *,
+        params: float | str | None = None,
+        macs: float | str | None = None,
+        at_most: bool = False,
+        within: tuple[float, float] | None = None,
+        step: float | None = None,
+    ) -> Report:
+        """The `value` of an argument that best meets a budget. Raises if that is out of reach."""
+        from archdsl.analysis.fit import fit
+        from archdsl.backends.table.fit import fit_report
+
+        start = (self.program, self.settings, self.ir)
+        found = fit(*start, argument, {"params": params, "macs": macs}, within, step, at_most)
+        return fit_report(found, self._title([argument]))
+
+    def _title(self, varied: Iterable[str] = ()) -> str:
+        from archdsl.backends.table.report import with_settings
+
+        fixed = {name: text for name, text in self.settings.items() if name not in varied}
+        return with_settings(self.program.source.name, fixed)
 
     def source(self, plain: bool = False) -> str:
         """The PyTorch file that `compile --to torch` writes."""
@@ -162,6 +212,34 @@ class Network:
         from archdsl.backends.graph_json import to_json
 
         return to_json(self.ir)
+
+    def draw(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        format: str | None = None,
+        expand: bool = False,
+        stage: str | None = None,
+        direction: str = "down",
+        theme: str = "light",
+    ) -> Picture:
+        """The figure, which a notebook shows. With `path` it is also written, as its suffix says."""
+        from archdsl.backends import figure
+
+        kind = figure.format_of(path, format)
+        content = figure.draw(
+            self.ir, kind, expand=expand, stage=stage, direction=direction, theme=theme
+        )
+        if path is not None:
+            files.write_whole(path, content, [s.path for s in self.sources if s.path])
+        return figure.Picture(kind, content)
+
+    def _repr_svg_(self) -> str | None:
+        """Past a figure's limits, a notebook shows the text form."""
+        try:
+            return str(self.draw().content)
+        except ArchError:
+            return None
 
     def __repr__(self) -> str:
         return f"<Network {self.name}: {self.params:,} parameters, {self.macs:,} MACs>"

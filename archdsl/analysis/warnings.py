@@ -6,47 +6,54 @@ from collections import Counter
 from collections.abc import Iterator
 
 from archdsl.diagnostics import Diagnostic, Note, Span
-from archdsl.ir.graph import Block, Graph, Node, distinct_blocks
+from archdsl.ir.graph import Block, Graph, Node
 from archdsl.ir.op import Op
 from archdsl.ir.ops.norms import BatchNorm
 from archdsl.ir.ops.weighted import Linear
-from archdsl.ir.shapes import show
 
 
-def graph_warnings(graph: Graph, draft: Block) -> list[Diagnostic]:
-    """`draft` is the root before what reaches no output was left out. One warning to a place."""
-    found = [*_dead_ends(graph.root, draft)]
-    for block in distinct_blocks(graph.root):
-        found += [*_repeats(block), *_pointless_norms(block)]
-    return list({warning.span: warning for warning in reversed(found)}.values())[::-1]
+def graph_warnings(graph: Graph, draft: Block) -> Iterator[Diagnostic]:
+    """`draft` is the root before what reaches no output was left out."""
+    seen: set[Block] = set()
+
+    def visit(
+        kept: Block, whole: Block, is_whole: bool, trace: tuple[Note, ...]
+    ) -> Iterator[Diagnostic]:
+        seen.add(kept)
+        dead = _dead_ends(kept, whole) if is_whole and kept is not whole else ()
+        for warning in (*dead, *_repeats(kept), *_pointless_norms(kept)):
+            yield warning._replace(trace=trace)
+        drafts = {node.name: node for node in whole.nodes}
+        for node in kept.nodes:
+            inner, before = node.target, drafts[node.name]
+            if isinstance(inner, Block) and isinstance(before.target, Block) and inner not in seen:
+                # Where only inner labels are used, the rest is left out on purpose.
+                used = is_whole and before.outputs[0] in node.outputs
+                place = (
+                    f"in `{node.name}`" if node.role == "label" else f"in the block `{inner.name}`"
+                )
+                shown = node.role == "label" or inner.kind == "block"
+                yield from visit(
+                    inner, before.target, used, (*trace, *[Note(place, node.span)] * shown)
+                )
+
+    return visit(graph.root, draft, True, ())
 
 
 def _warning(message: str, span: Span, hint: str, *notes: Note) -> Diagnostic:
     return Diagnostic(message, span, hint, notes, severity="warning")
 
 
-def _dead_ends(root: Block, draft: Block) -> Iterator[Diagnostic]:
-    """Results that nothing reads, in blocks that are used whole."""
-    seen: set[Block] = set()
-    pending = [(root, draft)]
-    while pending:
-        kept, whole = pending.pop()
-        if kept is whole or kept in seen:
-            continue
-        seen.add(kept)
-        alive = {node.name: node for node in kept.nodes}
-        read = {tensor for node in whole.nodes for tensor in node.inputs}
-        for node in whole.nodes:
-            survivor = alive.get(node.name)
-            if survivor is None and read.isdisjoint(node.outputs):
-                is_layer = not isinstance(node.target, Block) or node.target.layers
-                if is_layer:
-                    what = f"`{node.name}`" if node.role == "label" else "this result"
-                    hint = "it is left out of the module; use it, name it in `output`, or remove it"
-                    yield _warning(f"{what} reaches no output", node.span, hint)
-            elif survivor and isinstance(survivor.target, Block) and isinstance(node.target, Block):
-                # Where only inner labels are used, the rest is left out on purpose.
-                pending += [(survivor.target, node.target)] * (node.outputs[0] in survivor.outputs)
+def _dead_ends(kept: Block, whole: Block) -> Iterator[Diagnostic]:
+    """The results that were left out and that nothing reads."""
+    alive = {node.name for node in kept.nodes}
+    read = {tensor for node in whole.nodes for tensor in node.inputs}
+    for node in whole.nodes:
+        computes = not isinstance(node.target, Block) or node.target.layers
+        if computes and node.name not in alive and read.isdisjoint(node.outputs):
+            what = f"`{node.name}`" if node.role == "label" else "this result"
+            hint = "it is left out of the module; use it, name it in `output`, or remove it"
+            yield _warning(f"{what} reaches no output", node.span, hint)
 
 
 def _edge_layer(node: Node, last: bool) -> Node | None:
@@ -88,7 +95,7 @@ def _pointless_norms(block: Block) -> Iterator[Diagnostic]:
     for node in block.nodes:
         if isinstance(node.target, BatchNorm) and block.shapes[node.inputs[0]][1:] == (1, 1):
             yield _warning(
-                f"batch norm on a {show(block.shapes[node.inputs[0]])} map sees one value a sample",
+                "batch norm on a 1×1 map sees only one value a sample",
                 node.span,
                 "it cannot train on a batch of one; use a larger input or fewer strides, "
                 "or `flatten` first if you mean it",

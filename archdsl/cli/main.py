@@ -7,6 +7,7 @@ Only the one that was asked for is imported.
 from __future__ import annotations
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -87,6 +88,7 @@ def main(argv: Sequence[str]) -> int:
 
 def run() -> None:
     """The entry point of the process."""
+    gc.set_threshold(50_000)  # Start-up makes many objects and little garbage.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

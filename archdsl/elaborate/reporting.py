@@ -66,18 +66,26 @@ class Reporter:
 
     def _diagnostic(self, fault: Fault) -> Diagnostic:
         trace = [Note(template.format(*values), span) for template, values, span in self.trace]
-        span, notes = fault.span, fault.notes
-        if span and not self._is_users(span):
-            places = [note.span for note in reversed(trace) if note.span]
-            if own := next(filter(self._is_users, places), None):
-                notes += (Note(f"found at `{span.line_text.strip()}`", span),)
-                span = own
-        # The outermost visit is the network itself, which the reader knows already.
-        return Diagnostic(fault.message, span, fault.hint, notes, tuple(trace[1:]))
+        return at_users_line(fault.diagnostic()._replace(trace=tuple(trace)), self.entry)
 
-    def _is_users(self, span: Span) -> bool:
-        folder = files.LIBRARY if _within(self.entry, files.SPECS) else files.SPECS
-        return span.source is self.entry or not _within(span.source, folder)
+
+def at_users_line(diagnostic: Diagnostic, entry: Source) -> Diagnostic:
+    """Points a diagnostic from inside a shipped file at the nearest line that the user wrote.
+
+    The trace comes in with the network itself first, and goes out without it.
+    """
+    folder = files.LIBRARY if _within(entry, files.SPECS) else files.SPECS
+
+    def is_users(span: Span) -> bool:
+        return span.source is entry or not _within(span.source, folder)
+
+    span, notes, trace = diagnostic.span, diagnostic.notes, diagnostic.trace
+    if span and not is_users(span):
+        places = [note.span for note in reversed(trace) if note.span]
+        if own := next(filter(is_users, places), None):
+            notes += (Note(f"found at `{span.line_text.strip()}`", span),)
+            span = own
+    return diagnostic._replace(span=span, notes=notes, trace=trace[1:])
 
 
 def _within(source: Source, folder: os.PathLike[str]) -> bool:

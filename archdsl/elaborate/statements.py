@@ -21,7 +21,7 @@ from archdsl.elaborate.values import (
     Value,
     Written,
 )
-from archdsl.ir.builder import UNKNOWN, BlockBuilder
+from archdsl.ir.builder import BlockBuilder
 from archdsl.ir.graph import BlockKind
 from archdsl.syntax import tree
 
@@ -86,6 +86,7 @@ class BodyRun:
             nonlocal x
             value = self.evaluator.step(step, self.scope, self.defaults)
             x = self.runner.apply(value, into, x, self.defaults, step.span)
+            self.runner.record(step.span, into, x)
 
         for step in chain.steps if type(chain) is tree.Chain else (chain,):
             if not self._attempt(step.span, advance, step):
@@ -106,12 +107,12 @@ class BodyRun:
                 return result
 
             self._labelled("group", node.label, node.span, fill)
-        self._record(node.span)
+        self.runner.record(node.span, self.into, self.x)
 
     def _stage(self, node: tree.Stage) -> None:
         self.need_input(node.span)
         self._labelled("stage", node.label, node.span, lambda s: stages.fill_stage(self, node, s))
-        self._record(node.span)
+        self.runner.record(node.span, self.into, self.x)
 
     def _labelled(
         self, kind: BlockKind, label: tree.Name, span: Span, fill: Callable[[BlockBuilder], int]
@@ -140,11 +141,6 @@ class BodyRun:
     def need_input(self, span: Span) -> None:
         if self.interface:
             self.interface.require_input(span)
-
-    def _record(self, span: Span) -> None:
-        shapes = self.runner.line_shapes
-        if shapes is not None and self.into.shapes[self.x] != UNKNOWN:
-            shapes.setdefault(span, {})[self.into.shapes[self.x]] = None
 
     def _default(self, node: tree.Default) -> None:
         base = self.evaluator.callee(node.target, self.scope, self.defaults)
@@ -215,7 +211,6 @@ class BodyRun:
 
     def _input(self, node: tree.Input) -> None:
         self._network_interface("input").declare_input(self, node)
-        self._record(node.span)
 
     def _output(self, node: tree.Output) -> None:
         self._network_interface("output").declare_outputs(self, node)

@@ -28,7 +28,7 @@ from archdsl.elaborate.values import (
     key_of,
     whole_hint,
 )
-from archdsl.ir.builder import BlockBuilder
+from archdsl.ir.builder import UNKNOWN, BlockBuilder
 from archdsl.ir.graph import Block, BlockKind, Role
 from archdsl.ir.op import Op, OptionFault
 from archdsl.ir.shapes import Shape
@@ -50,7 +50,7 @@ class Runner:
         self.replacements: Replacements = ()
         self.replaced: set[Callee] = set()
         self.line_shapes: dict[Span, dict[Shape, None]] | None = None
-        """If set, it collects the shapes that each statement gives."""
+        """If set, it collects the shapes that each statement and step gives."""
         self._run_body = run_body
         self._ops: dict[object, Op] = {}
         self._blocks: dict[Hashable, Block] = {}
@@ -71,6 +71,7 @@ class Runner:
             if type(value) is Chain:
                 for step, place in value.steps:
                     x = self.apply(step, into, x, value.defaults, place)
+                    self.record(place, into, x)
                 return x
             if type(value) is Tensor:
                 return into.borrow(value.owner, value.number)
@@ -80,6 +81,10 @@ class Runner:
             raise Fault(f"a layer, block or label is needed here, but this is {describe(value)}")
         except Fault as fault:
             raise fault.at(span) from None
+
+    def record(self, span: Span, into: BlockBuilder, x: int) -> None:
+        if self.line_shapes is not None and into.shapes[x] != UNKNOWN:
+            self.line_shapes.setdefault(span, {})[into.shapes[x]] = None
 
     def nest(
         self,

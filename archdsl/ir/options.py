@@ -65,7 +65,7 @@ Flag: TypeAlias = Annotated[bool, Kind("`true` or `false`", schema.bool_schema(s
 Real: TypeAlias = Annotated[float, Kind("a number", _real())]
 Positive: TypeAlias = Annotated[float, Kind("a number above 0", _real(gt=0))]
 Share: TypeAlias = Annotated[float, Kind("a number from 0 to 1", _real(ge=0, le=1))]
-Rate: TypeAlias = Annotated[float, Kind("a number from 0 up to, but not, 1", _real(ge=0, lt=1))]
+Rate: TypeAlias = Annotated[float, Kind("a number of at least 0 and below 1", _real(ge=0, lt=1))]
 Sides: TypeAlias = Annotated[tuple[int, ...], SHAPE]
 Pair: TypeAlias = Annotated[
     tuple[int, int], Kind("a whole number of at least 1, or `[rows, columns]`", _pair(1))

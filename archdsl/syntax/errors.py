@@ -77,7 +77,7 @@ def unexpected(span: Span, before: Sequence[Token], found: Token, accepted: Set[
         expected = listed((f"`{word}`" for word in _TOP_LEVEL), "or")
         hint = did_you_mean(found, _TOP_LEVEL) or "layers go inside `network Name { … }`"
         return Fault(
-            f"expected {expected}, found {what}", _slip(before, found, accepted) or hint, span
+            f"expected {expected}, found {what}", _slip(span, before, found, accepted) or hint, span
         )
     if "STAGE" in accepted:
         expected = "a statement"
@@ -89,10 +89,10 @@ def unexpected(span: Span, before: Sequence[Token], found: Token, accepted: Set[
         shown = accepted - skipped if "DOT" in accepted else accepted
         words = [word for kind, word in _WORDS.items() if kind in shown]
         expected = listed(words or ["the end of the statement"], "or")
-    return Fault(f"expected {expected}, found {what}", _slip(before, found, accepted), span)
+    return Fault(f"expected {expected}, found {what}", _slip(span, before, found, accepted), span)
 
 
-def _slip(before: Sequence[Token], found: Token, accepted: Set[str]) -> str | None:
+def _slip(span: Span, before: Sequence[Token], found: Token, accepted: Set[str]) -> str | None:
     first = str(before[0] if before else found)
     if not before:
         if found == "//":
@@ -102,6 +102,8 @@ def _slip(before: Sequence[Token], found: Token, accepted: Set[str]) -> str | No
         return None
     if found.type == "TIMES" and first != "stage":
         return f"repeats belong to a stage: `{_FORMS['stage']}`"
+    if span.source.text.startswith("=>", span.start):
+        return "write `->` between layers"
     if found == "=" and len(before) == 1 and first not in _FORMS:
         return f"write `let {first} = …` for a constant, or `{first}: …` for a label"
     if found == "=" and first in ("if", "require"):
@@ -111,7 +113,7 @@ def _slip(before: Sequence[Token], found: Token, accepted: Set[str]) -> str | No
     if found == "," and "RPAR" in accepted:
         return "a list takes square brackets, as in `[3, 3]`"
     if found.type == "COMPARE" and "COMPARE" not in accepted:
-        return "write `->` between layers" if before[-1] == "=" else "join comparisons with `and`"
+        return "join comparisons with `and`"
     if first in _FORMS:
         return f"the form is `{_FORMS[first]}`"
     if len(before) == 1 and (keyword := did_you_mean(first, _FORMS)):

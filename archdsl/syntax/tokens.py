@@ -68,6 +68,7 @@ def _separators_only(source: Source, raw: Iterable[Token]) -> Iterator[Token]:
     opened: list[Token] = []
     last: Token | None = None
     line_end: Token | None = None
+    suspect: Token | None = None  # The first `{` that a `}` further to the left was taken to close.
     for token in raw:
         if token.type == "NEWLINE":
             in_body = not opened or opened[-1] == "{"
@@ -82,19 +83,28 @@ def _separators_only(source: Source, raw: Iterable[Token]) -> Iterator[Token]:
             if len(opened) > limits.NESTING:
                 raise _too_deep(span_of(source, token))
         elif token in CLOSERS.values():
-            _close(source, opened, token)
+            opener = _close(source, opened, token)
+            if token == "}" and not suspect and (token.column or 0) <= _indent(source, opener):
+                suspect = opener
         yield token
     if opened:
-        raise _unclosed(source, opened[-1])
+        raise _unclosed(source, suspect if suspect and opened[-1] == "{" else opened[-1])
 
 
-def _close(source: Source, opened: list[Token], closer: Token) -> None:
+def _close(source: Source, opened: list[Token], closer: Token) -> Token:
     here = span_of(source, closer)
     if not opened or (opened[-1] == "{" and closer != "}"):
         raise Fault(f"this `{closer}` closes nothing", "remove it, or add its opening", here)
     opener = opened.pop()
     if CLOSERS[opener] != closer:
         raise _unclosed(source, opener, Note(f"`{closer}` comes first", here))
+    return opener
+
+
+def _indent(source: Source, token: Token) -> int:
+    start = (token.start_pos or 0) - (token.column or 1) + 1
+    lead = source.text[start : start + 200]
+    return len(lead) - len(lead.lstrip())
 
 
 def _unclosed(source: Source, opener: Token, *notes: Note) -> Fault:

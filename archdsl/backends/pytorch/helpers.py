@@ -52,7 +52,8 @@ def _library() -> _Library:
             elif module != "__future__":
                 for item in filter(None, map(str.strip, items.strip("()").split(","))):
                     imports.setdefault(item.split()[-1], (module, item))
-    definitions = {}
+    imports.pop("Any", None)
+    definitions = {"Any": "Any = object  # In annotations only; it saves importing typing."}
     for stem in TopologicalSorter(needs).static_order():
         for match in _DEFINITION.finditer(texts[stem]):
             definitions[match[1] or match[2]] = match[0].rstrip()
@@ -65,12 +66,8 @@ def names() -> frozenset[str]:
 
 
 @cache
-def _pasted(name: str) -> tuple[str, frozenset[str]]:
-    """A definition as it is pasted, and the globals that it mentions."""
-    text = _library().definitions[name]
-    # What serves only the package's type check would need imports other than torch.
-    text = re.sub(r"  # type: ignore\S*", "", re.sub(r"\bAny\b", "object", text))
-    return text, _mentioned(text)
+def _needs(name: str) -> frozenset[str]:
+    return _mentioned(_library().definitions[name])
 
 
 def _mentioned(text: str) -> frozenset[str]:
@@ -84,10 +81,10 @@ def needed_by(code: str) -> Pasted:
     while pending:
         used.add(name := pending.pop())
         if name in definitions:
-            pending |= _pasted(name)[1] - used
+            pending |= _needs(name) - used
     by_module: dict[str, list[str]] = {}
     for module, item in sorted(imports[name] for name in used & imports.keys()):
         by_module.setdefault(module, []).append(item)
     lines = [f"import {item}" for item in by_module.pop("", [])]
     lines += [f"from {module} import {', '.join(items)}" for module, items in by_module.items()]
-    return Pasted("\n".join(lines), [_pasted(name)[0] for name in definitions if name in used])
+    return Pasted("\n".join(lines), [definitions[name] for name in definitions if name in used])

@@ -40,8 +40,8 @@ class Reshape(Op):
     def infer(self, *inputs: Shape) -> Shape:
         if prod(inputs[0]) != prod(self.shape):
             raise Fault(
-                f"`reshape` cannot fit the {prod(inputs[0])} values of {show(inputs[0])} "
-                f"to the {prod(self.shape)} of {show(self.shape)}"
+                f"`reshape` gets {prod(inputs[0])} values ({show(inputs[0])}), "
+                f"but the shape {show(self.shape)} holds {prod(self.shape)}"
             )
         return self.shape
 

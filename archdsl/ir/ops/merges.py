@@ -73,7 +73,13 @@ class Mul(Op):
         allowed = [full, (full[0], 1, 1), (1, *full[1:])] if len(full) == 3 else [full]
         if any(shape not in allowed for shape in inputs):
             message = "`mul` needs branches of one shape, or a map and its gate"
-            raise _mismatch(message, f"a gate for {show(full)} is {full[0]}×1×1", inputs)
+            hint = f"a gate for {show(full)} is {show((full[0], 1, 1)[: len(full)])}"
+            fault = _mismatch(message, hint, inputs)
+            raise (
+                Fault(message, hint, notes=fault.notes)
+                if (1, 1) in (s[1:] for s in inputs)
+                else fault
+            )
         return full
 
     def function(self, *inputs: Shape) -> Code:

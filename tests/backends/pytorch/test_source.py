@@ -1,0 +1,137 @@
+"""The generated file as a product: readable, clean under ruff, and safe from a spec's text."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.any_spec import any_spec
+from torch import nn
+
+import archdsl
+from archdsl import files
+from archdsl.backends.pytorch import helpers
+from archdsl.backends.pytorch.names import MODULE_ATTRIBUTES
+
+GOLDEN = Path(__file__).parent / "golden"
+
+
+def model_part(source):
+    return source.partition("\n\n\n# ---")[0] + "\n"
+
+
+@pytest.mark.parametrize("name", ["resnet50", "pyramidnet_a48", "densenet_bc100_k12", "unet"])
+def test_plain_source(name, golden):
+    golden(GOLDEN / f"{name}.txt", model_part(archdsl.load(name).source(plain=True)))
+
+
+def test_every_file_imports_only_torch_and_passes_ruff(tmp_path):
+    nets = {name: archdsl.load(name) for name in files.shipped_names()}
+    nets |= {f"random{seed}": archdsl.parse(any_spec(seed)) for seed in range(30)}
+    for name, net in nets.items():
+        for plain in (False, True):
+            source = net.source(plain)
+            (tmp_path / f"{name}_{plain:d}.py").write_text(source, encoding="utf-8")
+            imports = [
+                line
+                for line in source.splitlines()
+                if line.lstrip().startswith(("import ", "from "))
+            ]
+            assert {line.split()[1].split(".")[0] for line in imports} == {"torch"}
+    for command in (["check", "--extend-select", "I"], ["format", "--diff"]):
+        ruff = [sys.executable, "-m", "ruff", *command, "--isolated", "--no-cache", tmp_path]
+        result = subprocess.run(ruff, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout[:3000]
+
+
+def test_depth_adds_no_lines():
+    short, long = (archdsl.load(name).source() for name in ("resnet20", "resnet1202"))
+    assert len(model_part(long).split("class", 1)[1].splitlines()) == len(
+        model_part(short).split("class", 1)[1].splitlines()
+    )
+
+
+def test_helpers_are_pasted_only_where_used():
+    source = archdsl.load("lenet5").source(plain=True)
+    defined = {node.name for node in ast.parse(source).body if hasattr(node, "name")}
+    assert defined == {"LeNet5", "chain", "he_init", "normal_init"}
+
+
+def test_the_helpers_read_as_text_are_those_that_python_reads():
+    found = {}
+    for path in (Path(archdsl.__file__).parent / "runtime" / "kernels").glob("*.py"):
+        for node in ast.parse(path.read_text("utf-8")).body:
+            if isinstance(node, ast.Import | ast.ImportFrom | ast.Expr):
+                continue
+            target = (
+                node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", node)
+            )
+            name = getattr(target, "id", None) or target.name
+            assert name not in found, f"two helpers are named {name}"
+            found[name] = ast.dump(node)
+    read = {**helpers._library().definitions}
+    del read["Any"]
+    assert {name: ast.dump(ast.parse(text).body[0]) for name, text in read.items()} == found
+
+
+def test_no_attribute_of_a_module_is_left_unreserved():
+    assert {name for name in dir(nn.Sequential()) if name[0] != "_"} <= MODULE_ATTRIBUTES
+
+
+LABELS = """
+    class to training forward type self x out nn F torch None super range i _modules __class__
+    __init__ _ chain he_init append stage 主干 étage ﬁn fin l other to_
+""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("plain", [True, False])
+def test_any_label_gives_a_working_module(plain):
+    lines = "\n".join(f"{label}: conv(2, 1) -> bn" for label in LABELS)
+    used = ", ".join(LABELS)
+    text = f"network N {{\ninput 2x3x3\n{lines}\nlast: concat({used})\noutput last, {used}\n}}"
+    net = archdsl.parse(text)
+    model = net.to_torch(plain).train().to("cpu").eval()
+    outputs = model(torch.randn(1, 2, 3, 3))
+    assert sum(p.numel() for p in model.parameters()) == net.params
+    torch.testing.assert_close(outputs[0], torch.cat(outputs[1:], dim=1))
+
+
+@pytest.mark.parametrize("name", LABELS[:20])
+def test_any_name_works_for_a_block_its_parameter_and_a_network(name):
+    text = f"""block {name}({name}) {{ conv({name}, 1) -> relu }}
+    network {name}2 {{
+      input 2x3x3
+      for w in [3, 4, 5] {{ stage s: 2 x {name}(w) }}
+    }}"""
+    assert archdsl.parse(text).to_torch()(torch.randn(1, 2, 3, 3)).shape == (1, 5, 3, 3)
+    net = archdsl.parse(f"network {name} {{\ninput 2x3x3\nit: conv(5, 1) -> bn\n}}")
+    assert net.to_torch()(torch.randn(1, 2, 3, 3)).shape == (1, 5, 3, 3)
+
+
+@pytest.mark.parametrize(
+    "comment", ['"""; raise SystemExit; """', "ends in \\", "\\N{ \\x \x1b\x0c", "coding: utf-7"]
+)
+def test_a_description_stays_text(comment):
+    source = archdsl.parse(f"# {comment}\nnetwork N {{\ninput 3\nlinear(2)\n}}").source(plain=True)
+    tree = ast.parse(source.encode())
+    assert [type(node).__name__ for node in tree.body] == [
+        "Expr",
+        "Import",
+        "ImportFrom",
+        "ClassDef",
+    ]
+    assert comment.split()[0] in ast.get_docstring(tree)
+
+
+def test_inserting_a_stage_leaves_the_other_keys_alone():
+    text = """network N(extra = false) {
+      input 3x8x8
+      stem: conv(8, 3) -> bn
+      stage a: 2 x basic(8)
+      if extra { stage between: 1 x basic(8) }
+      stage b: 2 x basic(16, stride = 2)
+    }"""
+    before, after = (archdsl.parse(text, extra=e).to_torch().state_dict() for e in (False, True))
+    assert [key for key in after if not key.startswith("between.")] == list(before)

@@ -1,0 +1,78 @@
+"""Hostile specs are refused with the limit named, and real ones are far from the limits."""
+
+import pytest
+
+import archdsl
+from archdsl import limits
+
+
+def net(body, before=""):
+    return f"{before}\nnetwork N {{\ninput 1x4x4\n{body}\n}}"
+
+
+def doubling(leaf, call="b{0} -> b{0}"):
+    blocks = [f"block b{i + 1} {{ {call.format(i)} }}" for i in range(40)]
+    return net("b40", "\n".join([f"block b0 {{ {leaf} }}", *blocks]))
+
+
+HOSTILE = {
+    "a billion repeats": (net("stage s: 1e9 x relu"), limits.LAYERS),
+    "endless block": (net("b", "block b { relu -> b }"), limits.CALL_DEPTH),
+    "endless fork": (net("b(0)", "block b(n) { add(b(n + 1), b(n + 2)) }"), limits.CALL_DEPTH),
+    "endless function": (net("conv(f(1), 1)", "let f(n) = f(n + 1)"), limits.CALL_DEPTH),
+    "doubling blocks": (doubling("relu"), limits.LAYERS),
+    "doubling nothing": (doubling("identity"), limits.LAYERS),
+    "doubling chains": (
+        net(
+            "c40",
+            "let c0 = identity\n" + "\n".join(f"let c{i + 1} = c{i} -> c{i}" for i in range(40)),
+        ),
+        limits.STEPS,
+    ),
+    "doubling lists": (
+        net(
+            "conv(len(c40), 1)",
+            "let c0 = [1]\n" + "\n".join(f"let c{i + 1} = [c{i}, c{i}]" for i in range(40)),
+        ),
+        limits.LIST_ITEMS,
+    ),
+    "nested loops": (net("for a in range(9999) { for b in range(9999) { } }"), limits.STEPS),
+    "long range": (net("for a in range(1e12) { }"), limits.LIST_ITEMS),
+    "tower of powers": (net("conv(9 ** 9 ** 9, 1)"), limits.NUMBER_BITS),
+    "huge exponent": (net("conv(1e999999999, 1)"), 300),
+    "brackets": (net("conv(" + "(" * 10_000 + "1" + ")" * 10_000 + ", 1)"), limits.NESTING),
+    "operators": (net("conv(" + "1 + " * 10_000 + "1, 1)"), limits.NESTING),
+    "huge map": (net("upsample(99999) -> upsample(99999)"), limits.SIZE),
+    "huge text": ("# padding\n" * 30_000, limits.FILE_BYTES // 1024),
+}
+
+
+@pytest.mark.parametrize("name", HOSTILE)
+def test_refused_with_the_limit_named(name):
+    text, limit = HOSTILE[name]
+    with pytest.raises(archdsl.SpecError) as raised:
+        archdsl.parse(text)
+    message = raised.value.diagnostics[-1].message
+    assert "limit" in message
+    assert str(limit) in message.replace(",", "")
+    assert len(str(raised.value)) < 3000
+
+
+def test_a_use_cycle_names_its_files(tmp_path):
+    (tmp_path / "a.arch").write_text(net("relu", 'use "b.arch"'))
+    (tmp_path / "b.arch").write_text('use "a.arch"')
+    with pytest.raises(archdsl.SpecError, match=r"cycle: .*a\.arch -> .*b\.arch -> .*a\.arch"):
+        archdsl.load(tmp_path / "a.arch")
+
+
+def test_use_reads_only_specs(tmp_path):
+    (tmp_path / "notes.txt").write_text("private words")
+    (tmp_path / "a.arch").write_text(net("relu", 'use "notes.txt"'))
+    with pytest.raises(archdsl.SpecError) as raised:
+        archdsl.load(tmp_path / "a.arch")
+    assert "private" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["resnet1202", "pyramidnet_a270"])
+def test_ten_times_the_deepest_network_is_within_the_limits(name):
+    assert len(archdsl.load(name, depth=12002).graph) > 40_000
