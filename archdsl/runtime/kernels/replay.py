@@ -1,10 +1,9 @@
-"""Replaying a network's passes as CUDA graphs, where launching kernels is what takes the time.
+"""Replaying a network's passes as CUDA graphs, where launching kernels is what takes
+the time.
 
-A replay runs the kernels that the ordinary call would have launched. Any call that differs from
-the recorded one, or that something is watching, runs as it always would.
+A replay runs the kernels that the ordinary call would have launched. Any call that
+differs from the recorded one, or that something is watching, runs as it always would.
 """
-
-from __future__ import annotations
 
 from typing import Any
 
@@ -14,7 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from archdsl.runtime.kernels.replay_record import _Recording
 from archdsl.runtime.kernels.replay_watch import _THREADING, _replay_key, _ReplayWatch
 
-# Kept beside the modules and not on them, so that copying and pickling never meet a graph.
+# Kept beside the modules and not on them, so that copying and pickling never meet a
+# graph.
 _REPLAYERS: Any = WeakIdKeyDictionary()
 
 
@@ -23,15 +23,20 @@ class _Replayer:
 
     MOST_RECORDINGS = 4
 
-    def __init__(self, forward: Any, own: set[type], rewrites: tuple[Any, ...] = ()) -> None:
+    def __init__(
+        self, forward: Any, own: set[type], rewrites: tuple[Any, ...] = ()
+    ) -> None:
         self.forward, self.own = forward, own
         self.candidates = [*(rewrite(forward) for rewrite in rewrites), forward]
-        self.recordings: dict[Any, _Recording] = {}  # The least recently used comes first.
+        self.recordings: dict[
+            Any, _Recording
+        ] = {}  # The least recently used comes first.
         self.recent: list[Any] = []
         self.patience = 3
 
     def back_off(self) -> None:
-        """Wait longer before the next recording, so that wasted ones stay a small share."""
+        """Wait longer before the next recording, so that wasted ones stay a small
+        share."""
         self.recent.clear()
         self.patience = min(2 * self.patience, 200)
 
@@ -40,27 +45,40 @@ class _Replayer:
         self.back_off()
 
     def record(self, root: nn.Module, inputs: list[Any], names: tuple[str, ...]) -> Any:
-        # Another thread that waited for the whole device during a capture would get an error.
-        if any(not t.daemon and t is not _THREADING.main_thread() for t in _THREADING.enumerate()):
+        # Another thread that waited for the whole device during a capture would get an
+        # error.
+        if any(
+            not t.daemon and t is not _THREADING.main_thread()
+            for t in _THREADING.enumerate()
+        ):
             return None
         count = len(inputs) - len(names)
         for candidate in self.candidates:
 
-            def run(twin: nn.Module, values: list[Any], forward: Any = candidate) -> Any:
+            def run(
+                twin: nn.Module, values: list[Any], forward: Any = candidate
+            ) -> Any:
                 return forward(
-                    twin, *values[:count], **dict(zip(names, values[count:], strict=True))
+                    twin,
+                    *values[:count],
+                    **dict(zip(names, values[count:], strict=True)),
                 )
 
             try:
                 watch = _ReplayWatch(root)
                 if watch.is_steady(root, self.own):
                     return _Recording(root, watch, run, inputs)
-            except Exception:  # A fault in the pass itself is raised again by the ordinary call.
+            except (
+                Exception
+            ):  # A fault in the pass itself is raised again by the ordinary call.
                 continue
         return None
 
-    def find(self, root: nn.Module, key: Any, inputs: list[Any], names: tuple[str, ...]) -> Any:
-        """The recording for this call, made now if such calls have become usual, or None."""
+    def find(
+        self, root: nn.Module, key: Any, inputs: list[Any], names: tuple[str, ...]
+    ) -> Any:
+        """The recording for this call, made now if such calls have become usual, or
+        None."""
         if key in self.recordings:
             if self.recordings[key].watch.holds(root):
                 self.recordings[key] = self.recordings.pop(key)
@@ -69,7 +87,9 @@ class _Replayer:
         # A much larger batch may need the memory that the recordings hold.
         elements = sum(x.numel() for x in inputs if x is not None)
         for crowded in [
-            k for k, r in self.recordings.items() if r.size * elements / r.elements > r.capacity / 2
+            k
+            for k, r in self.recordings.items()
+            if r.size * elements / r.elements > r.capacity / 2
         ]:
             self.forget(crowded)
         self.recent = [*self.recent[-4 * self.patience :], hash(key)]
@@ -95,9 +115,10 @@ class _Replayer:
 def _replayed(network: Any, *rewrites: Any) -> Any:
     """Makes a network class replay its repeated CUDA calls.
 
-    It trusts the classes that its file has defined so far to do nothing but tensor operations.
-    Remove it if you add Python that must run on every call, such as a `print`.
-    Each of `rewrites` turns `forward` into an equivalent that is recorded instead, if it can be.
+    It trusts the classes that its file has defined so far to do nothing but tensor
+    operations. Remove it if you add Python that must run on every call, such as a
+    `print`. Each of `rewrites` turns `forward` into an equivalent that is recorded
+    instead, if it can be.
     """
     forward, convert = network.forward, network._apply
     own = {value for value in forward.__globals__.values() if isinstance(value, type)}
@@ -124,14 +145,18 @@ def _replayed(network: Any, *rewrites: Any) -> Any:
 
 
 def _replayed_function(function: Any) -> Any:
-    """`function`, with its repeated CUDA calls replayed. Its result is a tensor or a tuple of them.
+    """`function`, with its repeated CUDA calls replayed. Its result is a tensor or a
+    tuple of them.
 
-    The caller vouches that it depends only on its arguments and on tensors that it keeps alive.
+    The caller vouches that it depends only on its arguments and on tensors that it
+    keeps alive.
     """
     root, replayer = nn.Module(), _Replayer(lambda _, *inputs: function(*inputs), set())
 
     def replay(*inputs: Any) -> Any:
         key = _replay_key(list(inputs))
-        return function(*inputs) if key is None else replayer.call(root, key, inputs, {})
+        return (
+            function(*inputs) if key is None else replayer.call(root, key, inputs, {})
+        )
 
     return replay

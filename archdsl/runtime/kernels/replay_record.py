@@ -1,10 +1,9 @@
 """One forward and backward pass, recorded as CUDA graphs and replayed under autograd.
 
-Recording changes nothing in the module and draws no random numbers. Every tensor handed out is
-a copy, and a recording is busy for as long as a backward pass may still need its activations.
+Recording changes nothing in the module and draws no random numbers. Every tensor handed
+out is a copy, and a recording is busy for as long as a backward pass may still need its
+activations.
 """
-
-from __future__ import annotations
 
 from typing import Any
 
@@ -13,46 +12,69 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from archdsl.runtime.kernels.guards import _is_plain_backward
-from archdsl.runtime.kernels.replay_watch import _is_intercepted, _ReplayWatch, _stand_in
+from archdsl.runtime.kernels.replay_watch import (
+    _is_intercepted,
+    _ReplayWatch,
+    _stand_in,
+)
 
-# Autograd saves a token for each replayed pass and drops it when it would drop the activations.
+# Autograd saves a token for each replayed pass and drops it when it would drop the
+# activations.
 _REPLAY_LEASES: Any = WeakIdKeyDictionary()
 
 
 class _CannotReplay(RuntimeError):
-    """The pass does something that a replay would not repeat, or is not worth recording."""
+    """The pass does something that a replay would not repeat, or is not worth
+    recording."""
 
 
 class _DeviceOnly(torch.overrides.TorchFunctionMode):
     """Refuses to read a tensor's values on the host, which would wreck a capture."""
 
     READS = (
-        *("item", "tolist", "numpy", "cpu", "nonzero", "equal", "allclose", "__array__"),
+        *(
+            "item",
+            "tolist",
+            "numpy",
+            "cpu",
+            "nonzero",
+            "equal",
+            "allclose",
+            "__array__",
+        ),
         *("__bool__", "__int__", "__float__", "__index__", "__repr__", "__format__"),
     )
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if getattr(func, "__name__", "") in self.READS:
             raise _CannotReplay(f"the pass calls {func.__name__}")
         return func(*args, **(kwargs or {}))
 
 
 class _ReplayedPass(torch.autograd.Function):
-    """Presents `results`, computed inside a recording from `sources`, as a function of `outer`.
+    """Presents `results`, computed inside a recording from `sources`, as a function of
+    `outer`.
 
-    An ordinary backward pass is replayed. Any other (a second derivative, an unused output) runs
-    eagerly over the autograd graph that the capture left, whose activations the replay refilled.
+    An ordinary backward pass is replayed. Any other (a second derivative, an unused
+    output) runs eagerly over the autograd graph that the capture left, whose
+    activations the replay refilled.
     """
 
     @staticmethod
-    def forward(ctx: Any, recording: _Recording, sources: Any, results: Any, *outer: Any) -> Any:
+    def forward(
+        ctx: Any, recording: "_Recording", sources: Any, results: Any, *outer: Any
+    ) -> Any:
         token = torch.empty(0)
         _REPLAY_LEASES[token] = (recording, sources, results)
         ctx.save_for_backward(token, *outer)
         ctx.set_materialize_grads(False)
         copies = tuple(None if result is None else result.clone() for result in results)
         pairs = zip(copies, results, strict=True)
-        ctx.mark_non_differentiable(*(c for c, r in pairs if r is not None and not r.requires_grad))
+        ctx.mark_non_differentiable(
+            *(c for c, r in pairs if r is not None and not r.requires_grad)
+        )
         return copies
 
     @staticmethod
@@ -72,18 +94,23 @@ class _ReplayedPass(torch.autograd.Function):
         seeds = [grad.detach().requires_grad_() for grad in grads] if again else grads
         found = recording.differentiate(results, sources, seeds, again)
         if again:
-            found = _ReplayedPass.apply(recording, [*sources, *seeds], found, *outer, *grads)
+            found = _ReplayedPass.apply(
+                recording, [*sources, *seeds], found, *outer, *grads
+            )
         return None, None, None, *found
 
 
 class _Recording:
-    """The graphs of one call. `run(module, inputs)` is the pass; it is only given stand-ins."""
+    """The graphs of one call. `run(module, inputs)` is the pass; it is only given
+    stand-ins."""
 
-    # Past this many bytes saved for backward per parameter tensor, the host keeps ahead of the
-    # device by itself, and a recording would only hold memory.
+    # Past this many bytes saved for backward per parameter tensor, the host keeps ahead
+    # of the device by itself, and a recording would only hold memory.
     BUSY_BYTES = 32 * 2**20
 
-    def __init__(self, root: nn.Module, watch: _ReplayWatch, run: Any, inputs: list[Any]) -> None:
+    def __init__(
+        self, root: nn.Module, watch: _ReplayWatch, run: Any, inputs: list[Any]
+    ) -> None:
         self.watch = watch
         self.device = next(x.device for x in inputs if x is not None)
         self.stream = torch.cuda.Stream(self.device)
@@ -99,7 +126,9 @@ class _Recording:
         ):
             with torch.random.fork_rng([self.device]):
                 self.size = self.rehearse(root, run, inputs)
-            if self.training and self.size > self.BUSY_BYTES * max(len(watch.parameters), 1):
+            if self.training and self.size > self.BUSY_BYTES * max(
+                len(watch.parameters), 1
+            ):
                 raise _CannotReplay("the device is the limit, not the host")
             # cuBLAS must take its scratch space from this recording's own memory.
             torch._C._cuda_clearCublasWorkspaces()
@@ -114,15 +143,19 @@ class _Recording:
             self.check_room(0)
 
     def check_room(self, needed: int) -> None:
-        """A recording takes at most a quarter of the device, and leaves half of it free."""
+        """A recording takes at most a quarter of the device, and leaves half of it
+        free."""
         free, self.capacity = torch.cuda.mem_get_info()
         if self.size > self.capacity / 4 or free - needed < self.capacity / 2:
             raise _CannotReplay("too little memory would be left")
 
-    def prepare(self, root: nn.Module, inputs: list[Any], own: list[Any]) -> tuple[Any, Any, Any]:
+    def prepare(
+        self, root: nn.Module, inputs: list[Any], own: list[Any]
+    ) -> tuple[Any, Any, Any]:
         """A stand-in holding `own`, copies of the inputs, and the leaves among them.
 
-        None of these is known to the caller's autograd graph, so its hooks and streams stay out.
+        None of these is known to the caller's autograd graph, so its hooks and streams
+        stay out.
         """
         copies = [None if x is None else x.detach().clone() for x in inputs]
         pairs = zip((*copies, *own), (*inputs, *self.watch.tensors), strict=True)
@@ -134,9 +167,13 @@ class _Recording:
         return self.training and tensor is not None and tensor.requires_grad
 
     def rehearse(self, root: nn.Module, run: Any, inputs: list[Any]) -> int:
-        """Run the pass to no effect, so that surprises show; return the bytes that it saves."""
+        """Run the pass to no effect, so that surprises show; return the bytes that it
+        saves."""
         count = len(self.watch.parameters)
-        own = [t.data if i < count else t.data.clone() for i, t in enumerate(self.watch.tensors)]
+        own = [
+            t.data if i < count else t.data.clone()
+            for i, t in enumerate(self.watch.tensors)
+        ]
         twin, copies, sources = self.prepare(root, inputs, own)
         watch, host_random = _ReplayWatch(twin), torch.get_rng_state()
         versions = [x._version for x in copies if x is not None]
@@ -159,16 +196,22 @@ class _Recording:
             others = ends[:i] + ends[i + 1 :]
             found = self.gradients([end], others + sources, [torch.ones_like(end)])
             if any(grad is not None for grad in found[: len(others)]):
-                raise _CannotReplay("a gradient with respect to an output would be lost")
+                raise _CannotReplay(
+                    "a gradient with respect to an output would be lost"
+                )
         return saved
 
     def capture(self, root: nn.Module, run: Any, inputs: list[Any]) -> None:
         own = [tensor.data for tensor in self.watch.tensors]
         twin, copies, self.sources = self.prepare(root, inputs, own)
-        # Writing through `data` leaves alone the versions that the captured autograd graph checks.
+        # Writing through `data` leaves alone the versions that the captured autograd
+        # graph checks.
         self.slots = [None if x is None else x.data for x in copies]
-        self.own_sources = [tensor for tensor in self.watch.tensors if self.is_source(tensor)]
-        # Relaxed, so that neither a loader's thread nor a garbage collection spoils the capture.
+        self.own_sources = [
+            tensor for tensor in self.watch.tensors if self.is_source(tensor)
+        ]
+        # Relaxed, so that neither a loader's thread nor a garbage collection spoils the
+        # capture.
         options: Any = {"stream": self.stream, "capture_error_mode": "relaxed"}
         self.forward_graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.forward_graph, **options):
@@ -178,19 +221,25 @@ class _Recording:
         self.seeds = [torch.empty_like(end) for end in ends]
         if ends:
             self.backward_graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.backward_graph, self.forward_graph.pool(), **options):
+            with torch.cuda.graph(
+                self.backward_graph, self.forward_graph.pool(), **options
+            ):
                 found = self.gradients(ends, self.sources, self.seeds)
                 self.grads = list(map(self.laid_out_like, found, self.sources))
 
     @staticmethod
     def gradients(results: Any, sources: Any, seeds: Any, again: bool = False) -> Any:
-        # The graph is kept, so that backward never overwrites an activation and can be repeated.
+        # The graph is kept, so that backward never overwrites an activation and can be
+        # repeated.
         with torch.autocast("cuda", enabled=False):
-            return torch.autograd.grad(results, sources, seeds, True, again, allow_unused=True)
+            return torch.autograd.grad(
+                results, sources, seeds, True, again, allow_unused=True
+            )
 
     @staticmethod
     def laid_out_like(grad: Any, source: torch.Tensor) -> Any:
-        """`grad` with the strides of `source`, which autograd then adopts without a copy."""
+        """`grad` with the strides of `source`, which autograd then adopts without a
+        copy."""
         if grad is None or grad.stride() == source.stride():
             return grad
         if grad.is_contiguous() and source.is_contiguous():
@@ -200,8 +249,11 @@ class _Recording:
     def is_ready(self) -> bool:
         if any(lease[0] is self for lease in list(_REPLAY_LEASES.data.values())):
             return False
-        # With an output left unused, a parameter's hook would be called without a gradient.
-        return len(self.seeds) < 2 or not any(t._backward_hooks for t in self.own_sources)
+        # With an output left unused, a parameter's hook would be called without a
+        # gradient.
+        return len(self.seeds) < 2 or not any(
+            t._backward_hooks for t in self.own_sources
+        )
 
     def forward(self, inputs: list[Any]) -> Any:
         for slot, x in zip(self.slots, inputs, strict=True):
@@ -220,11 +272,14 @@ class _Recording:
             seed.copy_(grad)
         self.backward_graph.replay()
         # Multiplying by one copies them all in a few launches.
-        copies = iter(torch._foreach_mul([grad for grad in self.grads if grad is not None], 1))
+        copies = iter(
+            torch._foreach_mul([grad for grad in self.grads if grad is not None], 1)
+        )
         return [None if grad is None else next(copies) for grad in self.grads]
 
     def differentiate(self, results: Any, sources: Any, seeds: Any, again: bool) -> Any:
-        """An eager backward pass inside the recording, on the stream that its graph belongs to."""
+        """An eager backward pass inside the recording, on the stream that its graph
+        belongs to."""
         if not results:
             return [None] * len(sources)
         caller = torch.cuda.current_stream(self.device)

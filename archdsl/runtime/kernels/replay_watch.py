@@ -4,8 +4,6 @@ A recording is replayed only while `_replay_key` gives the key it was made under
 `_ReplayWatch` still holds. Between them they cover everything that the layers read.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -18,18 +16,36 @@ _THREADING: Any = getattr(torch.cuda, "threading", None)
 
 _SETTING_TYPES = (bool, int, float, str, tuple, type(None))
 
-# The parts of torch.nn whose layers do the same work on every call, all of it on the device.
+# The parts of torch.nn whose layers do the same work on every call, all of it on the
+# device.
 _STEADY_LAYERS = {
     f"torch.nn.modules.{part}"
     for part in (
-        *("activation", "batchnorm", "channelshuffle", "container", "conv", "dropout", "flatten"),
-        *("linear", "module", "normalization", "padding", "pixelshuffle", "pooling", "upsampling"),
+        *(
+            "activation",
+            "batchnorm",
+            "channelshuffle",
+            "container",
+            "conv",
+            "dropout",
+            "flatten",
+        ),
+        *(
+            "linear",
+            "module",
+            "normalization",
+            "padding",
+            "pixelshuffle",
+            "pooling",
+            "upsampling",
+        ),
     )
 }
 
 
 def _is_intercepted() -> bool:
-    """Whether something wants to see each operation or saved tensor, which a replay would hide."""
+    """Whether something wants to see each operation or saved tensor, which a replay
+    would hide."""
     try:
         return bool(
             torch.cuda.is_current_stream_capturing()
@@ -43,7 +59,8 @@ def _is_intercepted() -> bool:
 
 
 def _replay_key(inputs: list[Any]) -> tuple[Any, ...] | None:
-    """All that decides which kernels a call runs, outside the module; None if it cannot replay."""
+    """All that decides which kernels a call runs, outside the module; None if it cannot
+    replay."""
     tensors = [x for x in inputs if x is not None]
     if not (
         tensors
@@ -57,13 +74,21 @@ def _replay_key(inputs: list[Any]) -> tuple[Any, ...] | None:
         return None
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     return (
-        *(x if x is None else (x.shape, x.stride(), x.dtype, x.requires_grad) for x in inputs),
+        *(
+            x if x is None else (x.shape, x.stride(), x.dtype, x.requires_grad)
+            for x in inputs
+        ),
         *(x.device for x in tensors),
         torch.cuda.current_stream(tensors[0].device),
         torch.is_grad_enabled(),
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         torch.are_deterministic_algorithms_enabled(),
-        (cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision),  # type: ignore[attr-defined]
+        (
+            cudnn.enabled,
+            cudnn.benchmark,
+            cudnn.deterministic,
+            cudnn.conv.fp32_precision,
+        ),  # type: ignore[attr-defined]
         (matmul.fp32_precision, matmul.allow_fp16_accumulation),
         matmul.allow_fp16_reduced_precision_reduction,
         matmul.allow_bf16_reduced_precision_reduction,
@@ -71,11 +96,14 @@ def _replay_key(inputs: list[Any]) -> tuple[Any, ...] | None:
 
 
 def _stand_in(module: nn.Module, tensors: dict[int, torch.Tensor]) -> nn.Module:
-    """A module tree with the same classes and settings, holding `tensors[id(t)]` for each t."""
+    """A module tree with the same classes and settings, holding `tensors[id(t)]` for
+    each t."""
     twin = object.__new__(type(module))
     vars(twin).update(
         vars(module),
-        _parameters={name: tensors.get(id(t)) for name, t in module._parameters.items()},
+        _parameters={
+            name: tensors.get(id(t)) for name, t in module._parameters.items()
+        },
         _buffers={name: tensors.get(id(t)) for name, t in module._buffers.items()},
         _modules={
             name: None if child is None else _stand_in(child, tensors)
@@ -86,7 +114,8 @@ def _stand_in(module: nn.Module, tensors: dict[int, torch.Tensor]) -> nn.Module:
 
 
 class _ReplayWatch:
-    """A snapshot of a module tree that is quick to compare, and does not keep its root alive."""
+    """A snapshot of a module tree that is quick to compare, and does not keep its root
+    alive."""
 
     def __init__(self, root: nn.Module) -> None:
         self.settings = self.settings_of(root)
@@ -115,16 +144,23 @@ class _ReplayWatch:
         self.identities = list(map(id, self.members))
         self.parameters: list[torch.Tensor] = list(root.parameters())
         self.tensors = [*self.parameters, *root.buffers()]
-        # These keep the memory that a recording reads from being given to another tensor.
+        # These keep the memory that a recording reads from being given to another
+        # tensor.
         self.aliases = [tensor.data for tensor in self.tensors]
         self.places = self.places_now()
 
     @staticmethod
     def settings_of(root: nn.Module) -> dict[str, Any]:
-        return {name: value for name, value in vars(root).items() if type(value) in _SETTING_TYPES}
+        return {
+            name: value
+            for name, value in vars(root).items()
+            if type(value) in _SETTING_TYPES
+        }
 
     def places_now(self) -> list[int]:
-        return [tensor.data_ptr() + tensor.requires_grad * 2**62 for tensor in self.tensors]
+        return [
+            tensor.data_ptr() + tensor.requires_grad * 2**62 for tensor in self.tensors
+        ]
 
     def is_steady(self, root: nn.Module, own: set[type]) -> bool:
         """Whether every layer is known to do the same device work on each call."""
@@ -133,25 +169,34 @@ class _ReplayWatch:
         return (
             not any(self.hooks)
             and nn.SyncBatchNorm not in self.code
-            and all(kind in own or kind.__module__ in _STEADY_LAYERS for kind in self.code)
-            and all(type(tensor) in (nn.Parameter, torch.Tensor) for tensor in self.tensors)
+            and all(
+                kind in own or kind.__module__ in _STEADY_LAYERS for kind in self.code
+            )
+            and all(
+                type(tensor) in (nn.Parameter, torch.Tensor) for tensor in self.tensors
+            )
             and all(tensor.is_leaf and tensor.is_cuda for tensor in self.tensors)
             and not any(callable(value) or torch.is_tensor(value) for value in extras)
             and all(
-                isinstance(value, (*_SETTING_TYPES, dict, set, torch.dtype, torch.memory_format))
+                isinstance(
+                    value,
+                    (*_SETTING_TYPES, dict, set, torch.dtype, torch.memory_format),
+                )
                 for attributes in self.attributes
                 for value in attributes.values()
             )
         )
 
     def holds(self, root: nn.Module) -> bool:
-        """Whether nothing has changed, apart from the values in parameters and buffers."""
+        """Whether nothing has changed, apart from the values in parameters and
+        buffers."""
         try:
             return (
                 not (any(self.hooks) or any(self.empty))
                 and self.settings_of(root) == self.settings
                 and self.attributes == self.attributes_then
-                and [id(member) for view in self.views for member in view] == self.identities
+                and [id(member) for view in self.views for member in view]
+                == self.identities
                 and list(map(type, self.layers)) == self.kinds
                 and all(kind.forward is forward for kind, forward in self.code.items())
                 and self.places_now() == self.places
