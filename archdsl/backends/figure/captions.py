@@ -1,0 +1,178 @@
+"""Words for one layer that stands for several, and for how numbers run along a stage.
+
+A formula such as `4·width` is shown only if it holds for every instance. Otherwise the caption
+lists the values, or gives their range.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from itertools import combinations, groupby, pairwise
+from types import MappingProxyType
+from typing import Any, TypeAlias
+
+from archdsl.backends.figure.flow import Step
+from archdsl.backends.figure.marks import clipped
+from archdsl.ir.op import Op
+from archdsl.ir.ops.weighted import Conv
+from archdsl.ir.shapes import show
+
+Number: TypeAlias = int | Fraction | float
+Variables: TypeAlias = Mapping[str, Sequence[Number]]
+"""What a formula may name, each with its value in every instance."""
+
+NO_VARIABLES: Variables = MappingProxyType({})
+CHANNELS = "C"
+"""The variable for the channels that enter a block."""
+_KINDS = {"resize": "pool", "shape": "other", "dropout": "other", "merge": "other"}
+_LISTED = 3
+
+
+class _Symbol(str):
+    """Stands in for a number in an operation's own caption, whatever format that asks for."""
+
+    def __format__(self, spec: str) -> str:
+        return str(self)
+
+
+def kind_of(op: Op) -> str:
+    return _KINDS.get(op.category, op.category)
+
+
+def is_depthwise(step: Step) -> bool:
+    return isinstance(step.target, Conv) and 1 < step.target.groups == step.entry[0]
+
+
+def caption(steps: Sequence[Step], variables: Variables = NO_VARIABLES) -> str:
+    """For the same place in each instance of a block."""
+    ops = [step.target for step in steps if isinstance(step.target, Op)]
+    first = ops[0]
+    if any(type(op) is not type(first) for op in ops):
+        return " or ".join(dict.fromkeys(op.caption() for op in ops))
+    if first.operands == ("like",) and len({step.shape[1:] for step in steps}) == 1:
+        return f"{first.caption()} to {show(steps[0].shape[1:])}"
+    depthwise = is_depthwise(steps[0])
+    if len(ops) == 1 and not depthwise:
+        return first.caption()
+    general = object.__new__(type(first))
+    for name in first.options:
+        vars(general)[name] = _option([getattr(op, name) for op in ops], name, variables)
+    if not depthwise:
+        return general.caption()
+    vars(general)["groups"] = 1
+    return general.caption().replace("conv", "depthwise", 1)
+
+
+def _option(values: Sequence[Any], name: str, variables: Variables) -> object:
+    if len(set(values)) == 1:
+        return values[0]
+    if all(isinstance(value, tuple) for value in values):
+        if len({len(value) for value in values}) > 1:
+            return (_Symbol("…"),)
+        return tuple(_option(side, name, variables) for side in zip(*values, strict=True))
+    if any(isinstance(value, str | tuple | bool) for value in values):
+        return values[0]  # Such options, like padding and init, are in no caption.
+    text = formula(values, variables, name)
+    return _Symbol(f"({text})" if isinstance(values[0], float) else text)
+
+
+def formula(values: Sequence[Number], variables: Variables, option: str = "") -> str:
+    """The numbers in terms of the variables. A variable named like the option is tried first."""
+    if len(set(values)) == 1:
+        return number(values[0])
+    named = sorted(variables, key=lambda name: not name.startswith(option[:4]))
+    for names in ([name for name in named if name != CHANNELS], named):
+        if found := next(_formulas(values, variables, names), None):
+            return found
+    return spread(values)
+
+
+def _formulas(values: Sequence[Number], variables: Variables, names: list[str]) -> Iterator[str]:
+    """The simplest first."""
+    for name in names:
+        if all(v in (x, _rounded(x, v)) for v, x in zip(values, variables[name], strict=True)):
+            yield name
+    if all(isinstance(value, int) for value in values):
+        names = [name for name in names if all(variables[name])]
+        yield from filter(None, (_multiple(values, name, variables[name]) for name in names))
+        for a, b in combinations(names[:8], 2):
+            if list(values) == [x * y for x, y in zip(variables[a], variables[b], strict=True)]:
+                yield f"{a}·{b}"
+        for name in names:
+            extra, *others = {v - x for v, x in zip(values, variables[name], strict=True)}
+            if not others and len(set(values)) > 2:
+                yield f"{name} {'+' if extra > 0 else '−'} {number(abs(extra))}"
+
+
+def _rounded(exact: Number, like: Number) -> Number:
+    """A layer holds a rate as a float, where its block was given a fraction."""
+    return float(exact) if isinstance(like, float) and abs(exact) < 10**300 else exact
+
+
+def _multiple(values: Sequence[Number], name: str, given: Sequence[Number]) -> str | None:
+    ratios = {Fraction(v) / Fraction(x) for v, x in zip(values, given, strict=True)}
+    ratio = ratios.pop()
+    if ratios or ratio.numerator > 64 or ratio.denominator > 64:
+        return None
+    times = f"{ratio.numerator}{'·' * (len(name) > 1)}" * (ratio.numerator != 1)
+    return f"{times}{name}" + f"/{ratio.denominator}" * (ratio.denominator != 1)
+
+
+def spread(values: Sequence[Number]) -> str:
+    distinct = sorted(set(values))
+    if len(distinct) < _LISTED:
+        return "|".join(map(number, distinct))
+    return f"{number(distinct[0])}–{number(distinct[-1])}"
+
+
+def number(value: Number) -> str:
+    if abs(value) >= 10**15:
+        return f"1e{len(str(abs(int(value)))) - 1}+"
+    return str(int(value)) if value == int(value) else f"{float(value):.3g}"
+
+
+def variable(name: str) -> str:
+    """`k×k conv` is how papers write a kernel."""
+    return "k" if name == "kernel" else clipped(name)
+
+
+def progression(name: str, values: Sequence[Any]) -> str | None:
+    """An argument's values in the blocks of a stage, or None if there is nothing to say."""
+    runs = [value for value, _ in groupby(values)]
+    if all(value is False or value is None for value in runs) or (name, runs) == ("stride", [1]):
+        return None
+    if len(runs) == 1 and runs[0] is True:
+        return variable(name)
+    return f"{variable(name)} = {_course(values, runs)}"
+
+
+def _course(values: Sequence[Any], runs: list[Any]) -> str:
+    if len(runs) == 1 or (len(runs) == 2 and values[1] == values[-1] and runs[1] in (1, False)):
+        return ", then ".join(map(_value, runs))
+    if len(values) == 2:
+        return ", ".join(map(_value, values))
+    if any(isinstance(value, tuple | bool | None) for value in values):
+        return ", ".join(map(_value, runs[:_LISTED])) + ", …" * (len(values) > _LISTED)
+    if runs not in (sorted(runs), sorted(runs, reverse=True)):
+        return ", ".join(map(number, values)) if len(values) <= 2 * _LISTED else spread(values)
+    return f"{number(values[0])} → {number(values[-1])}{pace(values)}"
+
+
+def pace(values: Sequence[Number]) -> str:
+    """`, +5 a block` or `, ×1.06 a block`, if the whole numbers keep to that up to rounding."""
+    if not all(isinstance(value, int) and 0 < value < 10**15 for value in values):
+        return ""
+    count = len(values) - 1
+    step, factor = (values[-1] - values[0]) / count, (values[-1] / values[0]) ** (1 / count)
+    if all(abs(values[0] + i * step - value) <= 1 for i, value in enumerate(values)):
+        return f", {'+' if step > 0 else '−'}{number(round(abs(step), 2))} a block"
+    if all(abs(a * factor - b) <= 1 + factor for a, b in pairwise(values)):
+        return f", ×{factor:.{3 if abs(factor - 1) < 0.1 else 2}f} a block"
+    return ""
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_value, value[:8]))}{', …' * (len(value) > 8)}]"
+    return str(value).lower() if isinstance(value, bool | None) else number(value)

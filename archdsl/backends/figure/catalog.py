@@ -1,0 +1,223 @@
+"""Sorts the blocks of a network into families by name, and each family into its wirings.
+
+Instances that differ only in their numbers share one panel, where the numbers are written in
+terms of the block's arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from fractions import Fraction
+from functools import cached_property
+from itertools import groupby
+
+from archdsl.backends.figure import captions
+from archdsl.backends.figure.captions import CHANNELS, NO_VARIABLES, Number, Variables
+from archdsl.backends.figure.diagram import Cell, Diagram, Family, Panel, Row
+from archdsl.backends.figure.flow import Flow, Step, inner_steps, is_straight
+from archdsl.backends.figure.gather import gather, layer_row
+from archdsl.backends.figure.marks import clipped
+from archdsl.backends.figure.units import Run, Unit, Units, main_layers
+from archdsl.diagnostics import listed
+from archdsl.ir.op import Op
+from archdsl.ir.shapes import show
+
+_MOST_PLACES = 4
+
+
+class _Wiring:
+    """`places` holds, for each stage or label that uses it, which of the blocks there do."""
+
+    def __init__(self) -> None:
+        self.tag = ""
+        self.units: list[Unit] = []
+        self.places: dict[str, str] = {}
+
+    @cached_property
+    def choices(self) -> list[int]:
+        """The steps at which its units have different activations."""
+        return [
+            i
+            for i, step in enumerate(self.units[0].flow)
+            if step.is_minor and len({type(unit.flow[i].target) for unit in self.units}) > 1
+        ]
+
+
+class Catalog:
+    """Everything that a backbone leaves closed, at any depth."""
+
+    def __init__(self, backbone: Flow, units: Units) -> None:
+        self._units = units
+        self._families: dict[str, dict[Hashable, _Wiring]] = {}
+        self._wirings: dict[Unit, _Wiring] = {}
+        self._collect(backbone, "")
+        wirings = (wiring for family in self._families.values() for wiring in family.values())
+        for number, wiring in enumerate(wirings):
+            wiring.tag = _letters(number)
+
+    def _collect(self, flow: Flow, parent: str) -> None:
+        for step in inner_steps(flow):
+            if isinstance(step.target, Op) or _is_written_out(run := self._units.run(step)):
+                continue
+            found = [self._wiring(unit) for unit in run.units]
+            for wiring in dict.fromkeys(found):
+                count = found.count(wiring)
+                share = "some"
+                if count == len(found):
+                    share = "all"
+                elif (count, found[0] is wiring) in ((1, True), (len(found) - 1, False)):
+                    share = "first" if found[0] is wiring else "rest"
+                place = clipped(parent or step.owner or step.path)
+                known = wiring.places.setdefault(place, share)
+                wiring.places[place] = "all" if "all" in (known, share) else share
+
+    def _wiring(self, unit: Unit) -> _Wiring:
+        if unit not in self._wirings:
+            family = self._families.setdefault(unit.name, {})
+            key = tuple([self._signature(step) for step in unit.flow])
+            wiring = self._wirings[unit] = family.setdefault(key, _Wiring())
+            wiring.units.append(unit)
+            self._collect(unit.flow, unit.name)
+        return self._wirings[unit]
+
+    def _signature(self, step: Step) -> Hashable:
+        target = step.target
+        if target is None:
+            return step.inputs
+        if isinstance(target, Op):
+            kind = target.category if target.category == "activation" else type(target)
+            return step.inputs, kind, captions.is_depthwise(step)
+        run = self._units.run(step)
+        if _is_written_out(run):
+            return step.inputs, tuple(_written_out(run))
+        return step.inputs, run.units[0].name, len(run.units)
+
+    def rows(self, steps: Sequence[Step], variables: Variables = NO_VARIABLES) -> list[Row]:
+        """For one step of the backbone, or for the same step of each instance of a block."""
+        if isinstance(steps[0].target, Op):
+            return [layer_row(steps, text=captions.caption(steps, variables))]
+        runs = [self._units.run(step) for step in steps]
+        if _is_written_out(runs[0]):
+            return _written_out(runs[0])
+        arguments = self._units.varying(runs[0].units[0].name)
+        rows = {self._units.row(run): None for run in runs}
+        tags = dict.fromkeys(self._wirings[unit].tag for run in runs for unit in run.units)
+        row = next(iter(rows))._replace(tags=tuple(tags))
+        if len(rows) > 1:
+            notes = _passed([run.units for run in runs], arguments, variables)
+            row = row._replace(notes=tuple(notes), widths=())
+        else:
+            row = row._replace(notes=(*row.notes, *self._choices(runs)))
+        return [row]
+
+    def _choices(self, runs: Sequence[Run]) -> list[str]:
+        """The activations that these runs have where their panel offers several."""
+        units = dict.fromkeys(unit for run in runs for unit in run.units)
+        steps = [unit.flow[i] for unit in units for i in self._wirings[unit].choices]
+        return list(dict.fromkeys(captions.caption([step]) for step in steps))
+
+    def families(self) -> list[Family]:
+        return [
+            Family(clipped(name), [self._panel(w, list(family.values())) for w in family.values()])
+            for name, family in self._families.items()
+        ]
+
+    def _panel(self, wiring: _Wiring, family: list[_Wiring]) -> Panel:
+        units = wiring.units
+        variables = _variables(units, self._units.varying(units[0].name))
+        flow = units[0].flow
+        diagram = gather(
+            flow, lambda i: self.rows([unit.flow[i] for unit in units], variables), tails=False
+        )
+        usage = _usage(wiring, family) if len(family) > 1 else ""
+        return Panel(wiring.tag, usage, _with_ends(diagram, units, variables))
+
+
+def _is_written_out(run: Run) -> bool:
+    """Whether a stage is simple enough to show its layers in place of a panel."""
+    first = run.units[0]
+    if not run.staged or not all(
+        is_straight(unit.flow)
+        and len(unit.flow) == len(first.flow)
+        and all(isinstance(step.target, Op) for step in inner_steps(unit.flow))
+        for unit in dict.fromkeys(run.units)
+    ):
+        return False
+    return main_layers(first.flow) <= 1 and 0 < len(inner_steps(first.flow)) <= 4
+
+
+def _written_out(run: Run) -> list[Row]:
+    cells = {
+        unit: tuple([layer_row([step]).cells[0] for step in inner_steps(unit.flow)])
+        for unit in dict.fromkeys(run.units)
+    }
+    rows = [Row(row, len(list(same))) for row, same in groupby(cells[unit] for unit in run.units)]
+    if len(rows) > 3:
+        hidden = sum(row.times for row in rows[1:-1])
+        rows[1:-1] = [Row((Cell(f"… {hidden} more …", "other"),))]
+    return rows
+
+
+def _variables(units: Sequence[Unit], arguments: Sequence[str]) -> Variables:
+    found: dict[str, list[Number]] = {}
+    for name in arguments:
+        values = [unit.arguments.get(name) for unit in units]
+        columns = {captions.variable(name): values}
+        if all(isinstance(value, tuple) for value in values):
+            sides = zip(*[value for value in values if isinstance(value, tuple)], strict=False)
+            columns = {f"{clipped(name)}[{i}]": list(side) for i, side in enumerate(sides)}
+        for label, column in columns.items():
+            numbers = [v for v in column if isinstance(v, int | Fraction | float)]
+            if len(numbers) == len(column) and not isinstance(numbers[0], bool):
+                found[label] = numbers
+    found.setdefault(CHANNELS, [unit.entry[0] for unit in units])
+    return found
+
+
+def _passed(
+    runs: Sequence[Sequence[Unit]], arguments: Sequence[str], variables: Variables
+) -> Iterator[str]:
+    """The arguments that the instances of one block pass to another inside it."""
+    for name in arguments:
+        values = [units[0].arguments.get(name) for units in runs]
+        numbers = [v for v in values if isinstance(v, int | Fraction | float)]
+        uniform = all(u.arguments.get(name) == us[0].arguments.get(name) for us in runs for u in us)
+        if uniform and len(numbers) == len(values) and not isinstance(numbers[0], bool):
+            label, text = captions.variable(name), captions.formula(numbers, variables, name)
+            if text != label:
+                yield f"{label} = {text}"
+
+
+def _with_ends(diagram: Diagram, units: Sequence[Unit], variables: Variables) -> Diagram:
+    """Writes on each input and output its shape or, where that varies, its channels."""
+    for i, box in enumerate(diagram.boxes):
+        if box.form == "port":
+            shapes = [unit.flow[box.step].shape for unit in units]
+            channels = captions.formula([shape[0] for shape in shapes], variables)
+            if box.step == 0 and not channels.isdigit():
+                channels = CHANNELS
+            text = show(shapes[0]) if len(set(shapes)) == 1 else f"{channels} channels"
+            diagram.boxes[i] = box._replace(aside=text)
+    return diagram
+
+
+def _usage(wiring: _Wiring, family: list[_Wiring]) -> str:
+    order = list(dict.fromkeys(place for other in family for place in other.places))
+    words = {"first": "first block of", "rest": "later blocks of", "some": "some blocks of"}
+    parts = []
+    for share in ("all", "first", "rest", "some"):
+        if places := [place for place, given in wiring.places.items() if given == share]:
+            at = order.index(places[0])
+            if len(places) > 2 and order[at : at + len(places)] == places:
+                names = f"{places[0]} to {places[-1]}"
+            elif len(places) > _MOST_PLACES:
+                names = listed([*places[:2], f"{len(places) - 2} more"])
+            else:
+                names = ", ".join(places)
+            parts.append(f"{words.get(share, 'in')} {names}")
+    return "; ".join(parts)
+
+
+def _letters(number: int) -> str:
+    rest, letter = divmod(number, 26)
+    return (_letters(rest - 1) if rest else "") + chr(ord("a") + letter)

@@ -1,0 +1,177 @@
+"""Gathers the steps of a flow into boxes. Every step is in exactly one box."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+from archdsl.analysis.units import short
+from archdsl.backends.figure.captions import caption, kind_of
+from archdsl.backends.figure.diagram import Box, Cell, Diagram, Row, Wire
+from archdsl.backends.figure.flow import Flow, Step
+from archdsl.backends.figure.marks import clipped
+from archdsl.ir.op import Op
+from archdsl.ir.ops.merges import Add, Mul
+from archdsl.ir.shapes import show
+
+Describe: TypeAlias = Callable[[int], list[Row]]
+"""The rows for the step of that number."""
+
+_JOINTS: dict[type, str] = {Add: "+", Mul: "×"}
+_CELLS_IN_ROW = 4
+_STEPS_IN_STACK = 7
+_MAIN_STEPS_IN_CARD = 8
+
+
+def layer_row(steps: Sequence[Step], index: int | None = None, text: str = "") -> Row:
+    step = steps[0]
+    assert isinstance(step.target, Op)
+    return Row((Cell(text or caption(steps), kind_of(step.target), index, step.is_minor),))
+
+
+def packed(rows: Sequence[Row], beside: bool) -> tuple[Row, ...]:
+    """Minor layers share a row: with each other, and if `beside` with their main layer too."""
+    result: list[Row] = []
+    leading = bool(rows) and rows[0].cells[0].minor
+    for row in rows:
+        if result and _is_bare(result[-1]) and _is_bare(row):
+            cells = result[-1].cells + row.cells
+            mains = sum(not cell.minor for cell in cells)
+            fits = beside and mains == 1 and cells[-1].minor != leading
+            if len(cells) <= _CELLS_IN_ROW and (fits or not mains):
+                result[-1] = Row(cells)
+                continue
+        result.append(row)
+    return tuple(result)
+
+
+def _is_bare(row: Row) -> bool:
+    return row == Row(row.cells) and row.cells[0].kind != "block"
+
+
+def gather(
+    flow: Flow,
+    describe: Describe,
+    cards: bool = False,
+    tails: bool = True,
+    band: Callable[[Step], str] = lambda step: "",
+) -> Diagram:
+    """With `cards`, each label is one box under its name. Otherwise each main layer is a box."""
+    bands = [band(step) for step in flow]
+    groups = sorted(
+        (part for chain in _chains(flow, cards, bands) for part in _parts(flow, chain, cards)),
+        key=lambda group: group[-1],
+    )
+    home = {i: number for number, group in enumerate(groups) for i in group}
+    last_of = {step.owner: i for i, step in enumerate(flow) if not _is_joint(step)}
+    totals: Counter[str] = Counter()
+    for step in flow:
+        totals[step.owner] += step.params
+    boxes, wires = [], []
+    for number, group in enumerate(groups):
+        first, last = flow[group[0]], flow[group[-1]]
+        box = Box("stack", band=bands[group[0]], step=group[-1], fan=_is_fan(flow, group[0]))
+        rows: list[Row] = []
+        for i in group:
+            for source, style in flow[i].inputs:
+                if home[source] != number:
+                    aside = len(group) > 1 and (i != group[0] or source < max(first.inputs).step)
+                    row = len(packed(rows, cards)) if aside else None
+                    wires.append(Wire(home[source], number, style, row))
+            rows += describe(i) if flow[i].target is not None else []
+        if first.target is None:
+            name = clipped(first.path)
+            box = box._replace(form="port", title=name, aside=show(first.shape) if tails else "")
+        elif len(group) == 1 and _is_joint(first):
+            box = box._replace(form="joint", title=_JOINTS[type(first.target)])
+        else:
+            box = box._replace(rows=packed(rows, cards))
+            if cards and last.owner and home[last_of.get(last.owner, 0)] == number:
+                box = _card(box, last.owner, totals[last.owner])
+            elif cards and not last.owner and (params := sum(flow[i].params for i in group)):
+                box = _card(box, next(flow[i].path for i in group if flow[i].params), params)
+        boxes.append(box._replace(tail=show(last.shape) if tails and box.form != "port" else ""))
+    return _without_echoes(Diagram(boxes, wires))
+
+
+def _card(box: Box, title: str, params: int) -> Box:
+    aside = f"{short(params)} params" if params else ""
+    return box._replace(form="card", title=clipped(title), aside=aside)
+
+
+def _is_joint(step: Step) -> bool:
+    return type(step.target) in _JOINTS
+
+
+def _chains(flow: Flow, cards: bool, bands: list[str]) -> Iterator[list[int]]:
+    """Runs of steps in which each is the only reader of the one before."""
+    readers = Counter(link.step for step in flow for link in step.inputs)
+    depth: list[int] = []
+    chains: dict[int, list[int]] = {}
+    for i, step in enumerate(flow):
+        link = max(step.inputs, key=lambda link: (depth[link.step], link.step), default=None)
+        depth.append(depth[link.step] + 1 if link else 0)
+        joins = False
+        if link and readers[link.step] == 1 and bands[link.step] == bands[i]:
+            before = flow[link.step]
+            if cards and step.owner:
+                alone = before.is_merge and len(chains[link.step]) == 1 and _is_joint(before)
+                shortcut = step.is_merge and any(link.style for link in step.inputs)
+                joins = before.owner == step.owner and not (alone or shortcut)
+                joins &= not (_is_fan(flow, i) or _is_fan(flow, link.step))
+            else:
+                joins = _is_layer(before) and _is_layer(step) and not (cards and before.owner)
+                joins &= before.inputs[:1] == () or before.inputs[0].style == link.style
+        chains[i] = chains.pop(link.step) if link and joins else []
+        chains[i].append(i)
+    yield from chains.values()
+
+
+def _is_layer(step: Step) -> bool:
+    return isinstance(step.target, Op) and not step.is_merge
+
+
+def _parts(flow: Flow, chain: list[int], cards: bool) -> Iterator[list[int]]:
+    """Cuts a chain so that minor layers stay with the main layer that they go with."""
+    labelled = cards and flow[chain[0]].owner
+    most = _MAIN_STEPS_IN_CARD if labelled else 1
+    leading = flow[chain[0]].is_minor
+    last_main = max((i for i in chain if not flow[i].is_minor), default=-1)
+    part: list[int] = []
+    mains = 0
+    for i in chain:
+        starts_next = i <= last_main if leading else not flow[i].is_minor
+        if (mains == most and starts_next) or len(part) == most * _STEPS_IN_STACK:
+            yield part
+            part, mains = [], 0
+        part.append(i)
+        mains += not flow[i].is_minor
+    yield part
+
+
+def _is_fan(flow: Flow, index: int) -> bool:
+    """Whether the branches that merge here all do work, and all start from one tensor."""
+    step = flow[index]
+    if not step.is_merge or any(link.style for link in step.inputs):
+        return False
+    ends = {link.step for link in step.inputs}
+    waiting = set(ends)
+    while len(waiting) > 1:
+        start = max(waiting)
+        if not flow[start].inputs or flow[start].owner != step.owner or index - start > 400:
+            return False
+        waiting.remove(start)
+        waiting.update(link.step for link in flow[start].inputs)
+    return len(ends) == len(step.inputs) and ends.isdisjoint(waiting)
+
+
+def _without_echoes(diagram: Diagram) -> Diagram:
+    """Drops a shape that the next box repeats: an output's, or that of a sum's operand."""
+    boxes, readers = diagram.boxes, Counter(wire.source for wire in diagram.wires)
+    for source, target, _, _ in diagram.wires:
+        after = boxes[target]
+        echoed = after.form == "port" or (after.form == "joint" and after.title == "+")
+        if echoed and readers[source] == 1:
+            boxes[source] = boxes[source]._replace(tail="")
+    return diagram

@@ -1,0 +1,103 @@
+"""Channels against depth, for several networks on one pair of axes.
+
+A curve steps to the channels that each block or layer of the backbone gives, over the layers that
+it spans. Depth is counted as the summary counts it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import count, pairwise
+from typing import NamedTuple
+
+from archdsl.analysis.outline import outline
+from archdsl.analysis.paths import Depth
+from archdsl.analysis.units import short
+from archdsl.backends.figure.boxes import SMALL
+from archdsl.backends.figure.marks import Drawing, Line, Mark, Point, Text, clipped, dot, text_width
+from archdsl.backends.figure.page import framed, legend_entry
+from archdsl.backends.figure.themes import SERIES
+from archdsl.diagnostics import ArchError
+from archdsl.ir.graph import Graph
+
+TITLE = "Channels against depth"
+MOST_CURVES = 2 * SERIES
+_WIDTH, _HEIGHT = 620.0, 320.0
+_TOP, _BOTTOM = 24.0, 38.0
+
+
+class Level(NamedTuple):
+    """The channels from the previous level's depth up to this one's."""
+
+    depth: int
+    channels: int
+    resized: bool
+
+
+def levels(graph: Graph) -> list[Level]:
+    """Of feature maps; of vectors only if the network has no weights that give a map."""
+    view = outline(graph.root, "block")
+    depths = Depth().walk(view, view.inputs[0])
+    shapes = [(depths[t], view.shapes[t]) for n in view.nodes for t in n.outputs if t in depths]
+    shapes = [(depth, shape) for depth, shape in shapes if depth]
+    first: dict[int, tuple[int, ...]] = {}
+    for depth, shape in [pair for pair in shapes if len(pair[1]) == 3] or shapes:
+        first.setdefault(depth, shape)
+    result, sides = [], None
+    for depth, shape in sorted(first.items()):
+        result.append(Level(depth, shape[0], sides not in (None, shape[1:])))
+        sides = shape[1:]
+    return result
+
+
+def _ticks(top: int) -> range:
+    steps = (digit * 10**power for power in count() for digit in (1, 2, 5))
+    step = next(step for step in steps if 7 * step >= top)
+    return range(0, top + step, step)
+
+
+def plot(graphs: Mapping[str, Graph]) -> Drawing:
+    if not 0 < len(graphs) <= MOST_CURVES:
+        raise ArchError(f"a profile shows 1 to {MOST_CURVES} networks, not {len(graphs)}")
+    curves = {name: levels(graph) for name, graph in graphs.items()}
+    for name, curve in curves.items():
+        if not curve:
+            raise ArchError(f"`{name}` has no layer with weights, and so no depth to plot against")
+    xs = _ticks(max(curve[-1].depth for curve in curves.values()))
+    ys = _ticks(max(level.channels for curve in curves.values() for level in curve))
+    left = text_width(str(ys[-1]), SMALL) + 8
+
+    def at(depth: int, channels: int) -> Point:
+        return (left + _WIDTH * depth / xs[-1], _TOP + _HEIGHT * (1 - channels / ys[-1]))
+
+    base = _TOP + _HEIGHT
+    marks: list[Mark] = [
+        Text(0, 4, "channels", colour="muted"),
+        Text(left + _WIDTH / 2, base + 32, "depth, in layers with weights", 12, "muted", 0.5),
+    ]
+    for y in ys:
+        marks.append(Line([at(0, y), at(xs[-1], y)], "edge" if y else "wire", 0.8))
+        marks.append(Text(left - 7, at(0, y)[1], str(y), SMALL, "muted", 1))
+    for x in xs:
+        marks.append(Line([at(x, 0), (at(x, 0)[0], base + 4)], width=0.8))
+        marks.append(Text(at(x, 0)[0], base + 14, str(x), SMALL, "muted", 0.5))
+    entries = []
+    for i, (name, curve) in enumerate(curves.items()):
+        # Neighbours differ in their dashes too, for print. An odd count keeps every pair apart.
+        style = Line([(0, 9.5), (24, 9.5)], f"series{i % SERIES}", 1.8, dashed=bool(i % 2))
+        marks.append(style._replace(points=[at(*point) for point in _staircase(curve)]))
+        starts = pairwise(curve)
+        marks += [dot(*at(a.depth, b.channels), 3, style.colour) for a, b in starts if b.resized]
+        text = f"{clipped(name)} ({short(graphs[name].root.params)} parameters)"
+        entries.append(legend_entry(style, 24, text, 12))
+    width = left + _WIDTH + text_width(str(xs[-1]), SMALL) / 2
+    body = Drawing(width, base + _BOTTOM, marks)
+    return framed(TITLE, "A dot marks a change of resolution.", body, entries)
+
+
+def _staircase(curve: list[Level]) -> Iterator[tuple[int, int]]:
+    yield 0, curve[0].channels
+    for level, following in pairwise(curve):
+        if following.channels != level.channels:
+            yield from ((level.depth, level.channels), (level.depth, following.channels))
+    yield curve[-1].depth, curve[-1].channels

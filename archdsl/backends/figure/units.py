@@ -1,0 +1,157 @@
+"""The instances of a block that a stage or a run consists of, and what can be said of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from archdsl.backends.figure.captions import pace, progression
+from archdsl.backends.figure.diagram import Cell, Row
+from archdsl.backends.figure.flow import (
+    Flow,
+    Link,
+    Opening,
+    Repeat,
+    Step,
+    inner_steps,
+    is_straight,
+    open_all,
+    port,
+    unfold,
+)
+from archdsl.backends.figure.marks import clipped
+from archdsl.backends.figure.repeats import fold_repeats
+from archdsl.ir.graph import Block, Node, distinct_blocks
+from archdsl.ir.op import Op
+from archdsl.ir.ops.merges import Concat
+
+_LONGEST_CHAIN = 12
+"""A block with more layers is never written out inside another."""
+_LONGEST_UNFOLDED = 60
+
+
+class Unit:
+    """One instance. Equal instances share a unit, as they share a block."""
+
+    def __init__(self, name: str, arguments: Mapping[str, object], flow: Flow) -> None:
+        self.name, self.arguments, self.flow = name, arguments, flow
+        self.entry, self.shape = flow[0].shape, flow[-1].shape
+
+    @property
+    def grows(self) -> bool:
+        """Whether its result is its input with more channels appended."""
+        last = self.flow[self.flow[-1].inputs[0].step]
+        return isinstance(last.target, Concat) and Link(0) in last.inputs
+
+
+class Run(NamedTuple):
+    """`staged` says that the units are those of a stage, or of a run that was folded like one."""
+
+    units: list[Unit]
+    staged: bool
+
+
+class Units:
+    """Makes each unit of a network once."""
+
+    def __init__(self, root: Block) -> None:
+        self._instances: dict[str, list[Block]] = {}
+        self._varying: dict[str, list[str]] = {}
+        self._widest = 1
+        for block in distinct_blocks(root):
+            if block.kind == "block":
+                self._instances.setdefault(block.name, []).append(block)
+            elif block.kind == "stage":
+                self._widest = max(self._widest, *(shape[0] for shape in block.shapes))
+        self._units: dict[tuple[Block, str], Unit] = {}
+        self._runs: dict[Block | int, Run] = {}
+        self._mains: dict[Block | str, int | None] = {}
+
+    def varying(self, name: str) -> list[str]:
+        """The arguments in which the blocks of this name differ."""
+        if name not in self._varying:
+            given = [block.arguments for block in self._instances.get(name, ())]
+            names = dict.fromkeys(argument for arguments in given for argument in arguments)
+            self._varying[name] = [n for n in names if len({a.get(n) for a in given}) > 1]
+        return self._varying[name]
+
+    def row(self, run: Run, index: int | None = None) -> Row:
+        """The block's name and count, how its arguments run, and how the channels grow."""
+        units, first, notes = run.units, run.units[0], []
+        channels = [unit.shape[0] for unit in units]
+        dense = len(units) > 1 and all(unit.grows for unit in units)
+        widening = not dense and len(set(channels)) > 2 and channels == sorted(channels)
+        said = False
+        for name in self.varying(first.name):
+            values = [unit.arguments.get(name) for unit in units]
+            if note := progression(name, values):
+                notes.append(note)
+                said |= "→" in note and name == "width"
+        if dense or (widening and not said):
+            counts = [first.entry[0]] * dense + channels
+            notes.append(f"{counts[0]} → {counts[-1]} channels{pace(counts)}")
+        widest = max(self._widest, *channels)
+        widths = tuple([count / widest for count in channels]) if widening else ()
+        cell = Cell(clipped(first.name), "block", index)
+        return Row((cell,), len(units), (), tuple(notes), widths, dense)
+
+    def main_layers(self, block: Block) -> int | None:
+        """The most in any block of its name, if all are short, straight chains; otherwise None."""
+        key = block.name if block.kind == "block" else block
+        if key not in self._mains:
+            alike = self._instances[block.name] if block.kind == "block" else [block]
+            short = all(b.layers <= _LONGEST_CHAIN and b.kind != "stage" for b in alike)
+            flows = [unfold(b, open_all) for b in alike] if short else []
+            chains = short and all(map(is_straight, flows))
+            self._mains[key] = max(map(main_layers, flows)) if chains else None
+        return self._mains[key]
+
+    def run(self, step: Step) -> Run:
+        target = step.target
+        assert isinstance(target, Block | Repeat)
+        key = target if isinstance(target, Block) else id(target)
+        if key not in self._runs:
+            self._runs[key] = self._run(target, step.owner or step.path)
+        return self._runs[key]
+
+    def _run(self, target: Block | Repeat, label: str) -> Run:
+        if isinstance(target, Repeat):
+            return Run([u for flow in target.flows for u in self._repeated(flow, label)], True)
+        if target.kind != "stage":
+            return Run([self._unit(target, target.name)], False)
+        units = []
+        for node in target.nodes:
+            if isinstance(inner := node.target, Block):
+                name = inner.name if inner.kind == "block" else f"{target.name} block"
+                units.append(self._unit(inner, name))
+            else:
+                units.append(_layer_unit(node, inner, target))
+        return Run(units, True)
+
+    def _repeated(self, flow: Flow, label: str) -> list[Unit]:
+        steps = inner_steps(flow)
+        if len(steps) == 1 and isinstance(steps[0].target, Block | Repeat):
+            return self.run(steps[0]).units
+        return [Unit(f"{label} block", {}, flow)]
+
+    def _unit(self, block: Block, name: str) -> Unit:
+        if (block, name) not in self._units:
+            flow = unfold(block, self.opening)
+            flow = fold_repeats(flow) if len(flow) > _LONGEST_UNFOLDED else flow
+            self._units[block, name] = Unit(name, block.arguments, flow)
+        return self._units[block, name]
+
+    def opening(self, node: Node, block: Block) -> Opening:
+        """Inside a block, groups and short chains are written out."""
+        return "open" if block.kind == "group" or self.main_layers(block) is not None else "closed"
+
+
+def _layer_unit(node: Node, op: Op, stage: Block) -> Unit:
+    flow = [port("", shape) for shape in stage.shapes_of(node.inputs)]
+    links, shape = tuple(map(Link, range(len(flow)))), stage.shapes[node.outputs[0]]
+    flow.append(Step(node.name, "", op, links, flow[0].shape, shape, node.params, node.macs))
+    return Unit(f"{stage.name} block", {}, [*flow, port("", shape, Link(len(flow) - 1))])
+
+
+def main_layers(flow: Flow) -> int:
+    return sum(not step.is_minor for step in inner_steps(flow))
