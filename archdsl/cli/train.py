@@ -75,6 +75,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--subset", type=count, metavar="N", help="train on only N images")
     add("--test-subset", type=count, metavar="N", help="test on only N images")
     add("--weights", type=os.path.abspath, metavar="PATH", help="start from a weights file or run")
+    add("--new-head", action="store_true", default=None, help="…except for the classifier")
+    add("--fresh", action="append", metavar="LAYER", help="…or for this layer; may be repeated")
     add(
         "--precision",
         choices=("auto", "fp32", "bf16", "fp16"),
@@ -90,6 +92,8 @@ def run(args: argparse.Namespace) -> None:
         raise common.UsageError("--resume needs the run's folder: --resume RUN")
     if named and args.output and os.path.abspath(args.output) != os.path.abspath(args.resume):
         raise common.UsageError("a run resumes in its own folder, so leave out -o")
+    if (args.new_head or args.fresh) and not args.weights:
+        raise common.UsageError("--new-head and --fresh go with --weights")
     require_extra("accelerate", "matplotlib", "torchvision")
     from archdsl.training import run as runs
     from archdsl.training.records import Recipe
@@ -127,7 +131,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _require_unchanged(stored: Settings, args: argparse.Namespace, options: dict[str, Any]) -> None:
     """The command that started a run may be repeated with --resume, but not altered."""
-    pairs = [("SPEC", args.spec or stored.spec, stored.spec)]
+    pairs: list[tuple[str, object, object]] = [("SPEC", args.spec or stored.spec, stored.spec)]
     pairs += [(f"--set {n}", v, stored.arguments.get(n)) for n, v in dict(args.settings).items()]
     pairs += [
         (f"--{name.replace('_', '-')}", value, getattr(stored.recipe, name))

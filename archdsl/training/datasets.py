@@ -111,7 +111,7 @@ def _open(name: str | None, folder: Path | None) -> Data:
         digest.update(tensor.numpy().data)
     _, channels, rows, columns = train[0].shape
     return Data(
-        *(name, folder and str(folder), title, tuple(classes), channels, (rows, columns)),
+        *(name, str(folder) if folder else None, title, tuple(classes), channels, (rows, columns)),
         may_flip=name != "mnist",
         fingerprint=digest.hexdigest(),
         train=partial(InMemory, *train),

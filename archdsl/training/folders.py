@@ -17,7 +17,7 @@ from math import ceil, prod
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torchvision.datasets import folder as by_class
 from torchvision.transforms.v2 import functional as transforms
@@ -130,7 +130,7 @@ def _opened(path: str) -> Iterator[Image.Image]:
         with Image.open(path) as image:
             yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        unknown = isinstance(error, Image.UnidentifiedImageError)
+        unknown = isinstance(error, UnidentifiedImageError)
         reason = (
             "it is in no known format" if unknown else getattr(error, "strerror", None) or error
         )

@@ -5,6 +5,7 @@ Whatever can be refused is refused before the run's folder is made. Only the fir
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from math import ceil
@@ -23,7 +24,7 @@ from archdsl.training.datasets import open_data
 from archdsl.training.images import Data, Images, ImageShape
 from archdsl.training.objective import Scorer, objective_of
 from archdsl.training.processes import on_first, say
-from archdsl.training.records import DataRecord, Epoch, Settings
+from archdsl.training.records import DataRecord, Epoch, Recipe, Settings
 from archdsl.training.run import Run
 from archdsl.training.trainer import Diverged, Score, Trainer, feeder_for, progress, test
 
@@ -50,14 +51,14 @@ def prepare(
             std=std,
         ),
         recipe=recipe.complete(
-            options, network, objective.has_margin, data.may_flip, len(train), processes.count()
+            options, network, objective.has_margin, data.may_flip, processes.count()
         ),
         versions={"archdsl": archdsl.__version__, "torch": str(torch.__version__)},
     )
     torch.manual_seed(settings.recipe.seed)
     model = network.to_torch()
-    if weights := settings.recipe.weights:
-        archdsl.import_weights(model, Run(weights).weights if Path(weights).is_dir() else weights)
+    if settings.recipe.weights:
+        _import_weights(model, Path(settings.recipe.weights), settings.recipe)
     return network, settings, _trainer(network, Scorer(model, objective), settings, train, tests)
 
 
@@ -123,7 +124,7 @@ def evaluate(stored: Run, name: str | None, data_folder: str | None) -> Score:
     images.labels = torch.tensor([record.classes.index(c) for c in data.classes])[images.labels]
     accelerator = processes.accelerator("fp32")
     scorer = Scorer(stored.to_torch(), objective_of(stored.network, len(record.classes)))
-    batches = feeder_for(accelerator, settings).test(images)
+    batches = feeder_for(accelerator, record, settings.recipe.batch_size).test(images)
     total = ceil(len(images) / settings.recipe.batch_size)
     with progress(batches, accelerator, desc="testing", total=total) as bar:
         return test(accelerator, scorer.to(accelerator.device), bar)
@@ -158,6 +159,19 @@ def _fit(network: Network, data: Data) -> tuple[Network, ImageShape]:
         for warning in network.warnings:
             say(warning.render())
     return network, (channels, rows, columns)
+
+
+def _import_weights(model: torch.nn.Module, path: Path, chosen: Recipe) -> None:
+    path = Run(path).weights if path.is_dir() else path
+    try:
+        imported = archdsl.import_weights(
+            model, path, new_head=bool(chosen.new_head), fresh=chosen.fresh or ()
+        )
+    except ArchError as error:  # Its hints name the Python arguments.
+        hint = (error.diagnostics[0].hint or "").replace("`new_head=True`", "--new-head")
+        hint = re.sub(r"`fresh='(.*)'`", r"--fresh \1", hint)
+        raise ArchError(error.diagnostics[0].message, hint) from None
+    say(f"weights: {imported}")
 
 
 def _splits(
@@ -195,10 +209,6 @@ def _trainer(
 
 
 def _finish(folder: Path, trainer: Trainer, history: list[Epoch]) -> tuple[Path, Epoch]:
-    def save() -> None:
-        files.write_whole(folder / run.CHECKPOINT, _checkpoint(trainer, history))
-        _publish(folder, trainer, history)
-
     def plot() -> None:
         from archdsl.training.curves import draw
 
@@ -216,7 +226,7 @@ def _finish(folder: Path, trainer: Trainer, history: list[Epoch]) -> tuple[Path,
                 f"{reason}; `{folder}` keeps the checkpoint from {kept}",
                 f"start a new run with --lr below {trainer.recipe.lr:g}, or a longer --warmup",
             ) from None
-        on_first(save)
+        on_first(lambda: save(folder, trainer, history))
         say(
             f"epoch {number:{len(str(epochs))}}/{epochs}"
             f"  train loss {epoch.train_loss:.4f}, {epoch.train_accuracy:6.2%}"
@@ -224,6 +234,12 @@ def _finish(folder: Path, trainer: Trainer, history: list[Epoch]) -> tuple[Path,
         )
     on_first(plot)
     return folder, history[-1]
+
+
+def save(folder: Path, trainer: Trainer, history: list[Epoch]) -> None:
+    """The checkpoint goes first: the other files can be made again from it."""
+    files.write_whole(folder / run.CHECKPOINT, _checkpoint(trainer, history))
+    _publish(folder, trainer, history)
 
 
 def _checkpoint(trainer: Trainer, history: list[Epoch]) -> bytes:

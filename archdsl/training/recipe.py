@@ -20,7 +20,6 @@ def complete(
     network: Network,
     has_margin: bool,
     may_flip: bool,
-    images: int,
     processes: int,
 ) -> Recipe:
     """The user's options, and for the rest the choices of the residual or the capsule papers."""
@@ -29,6 +28,7 @@ def complete(
     epochs = options.get("epochs", EPOCHS)
     defaults = {
         "epochs": epochs,
+        "batch_size": BATCH_SIZE + -BATCH_SIZE % processes,
         "optimizer": optimizer,
         "lr": 0.1 if optimizer == "sgd" else 0.001,
         "momentum": 0.9,
@@ -39,9 +39,7 @@ def complete(
         "flip": may_flip,
         "seed": 0,
     }
-    batch_size = options.get("batch_size", BATCH_SIZE + -BATCH_SIZE % processes)
-    batch_size = min(batch_size, max(processes, images - images % processes))
-    recipe = Recipe.model_validate({**defaults, **options, "batch_size": batch_size})
+    recipe = Recipe.model_validate({**defaults, **options})
     if recipe.shift >= side:
         raise ArchError(f"a shift of {recipe.shift} pixels leaves nothing of a side of {side}")
     return recipe

@@ -47,6 +47,8 @@ class Recipe(_Record):
     test_subset: PositiveInt | None = None
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     weights: str | None = None
+    new_head: bool | None = None
+    fresh: list[str] | None = None
 
 
 class DataRecord(_Record):

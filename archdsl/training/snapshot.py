@@ -42,7 +42,8 @@ def snapshot(network: Network) -> dict[str, str]:
 
 
 def restore(folder: Path) -> Network:
-    return Network.of(link(files.read_source(folder / ENTRY), library_folder=folder / "lib"), {})
+    library = folder.absolute() / "lib"
+    return Network.of(link(files.read_source(folder / ENTRY), library_folder=library), {})
 
 
 def _stored_name(number: int, source: Source) -> str:

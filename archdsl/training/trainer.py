@@ -22,7 +22,7 @@ from archdsl.training.batches import Batch, Feeder
 from archdsl.training.images import Images
 from archdsl.training.objective import Scorer
 from archdsl.training.recipe import learning_rate
-from archdsl.training.records import Epoch, Recipe, Settings
+from archdsl.training.records import DataRecord, Epoch, Recipe, Settings
 
 _STEPS_PER_LOOK = 20
 """Reading a loss makes the CPU wait for the GPU, so it is not done at every step."""
@@ -66,9 +66,9 @@ class _Tally:
         return Score(loss / count, round(correct), round(count))
 
 
-def feeder_for(accelerator: Any, settings: Settings) -> Feeder:
+def feeder_for(accelerator: Any, data: DataRecord, batch_size: int) -> Feeder:
     place = accelerator.device, accelerator.process_index, accelerator.num_processes
-    return Feeder(settings.data, settings.recipe.batch_size, *place)
+    return Feeder(data, batch_size, *place)
 
 
 def test(accelerator: Any, scorer: Scorer, batches: Iterable[Batch]) -> Score:
@@ -87,13 +87,15 @@ class Trainer:
     ) -> None:
         self.accelerator, self.scorer, self.recipe = accelerator, scorer, settings.recipe
         self.train_images, self.test_images = train, test
-        processes, batch_size = accelerator.num_processes, self.recipe.batch_size
-        if batch_size % processes or batch_size > len(train):
+        processes = accelerator.num_processes
+        batch_size = min(self.recipe.batch_size, len(train) - len(train) % processes or len(train))
+        if batch_size % processes:
             raise ArchError(
-                f"{processes} processes cannot share a batch of {min(batch_size, len(train))}",
+                f"{processes} processes cannot share a batch of {batch_size}",
                 f"the batch size must be a multiple of {processes}",
             )
-        self.steps, self.feeder = len(train) // batch_size, feeder_for(accelerator, settings)
+        self.steps = len(train) // batch_size
+        self.feeder = feeder_for(accelerator, settings.data, batch_size)
         self.model = scorer.to(accelerator.device).model
         self.optimizer = _optimizer(self.model, self.recipe, fused=accelerator.scaler is None)
         self._parallel, self._stepper = accelerator.prepare(scorer, self.optimizer)

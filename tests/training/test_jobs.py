@@ -1,0 +1,272 @@
+"""`archdsl train` and `archdsl evaluate`, from the command line."""
+
+import json
+import runpy
+import shutil
+import xml.etree.ElementTree as ElementTree
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from support.training import archdsl, contents, pictures, write_folder, write_idx
+
+from archdsl import files
+from archdsl.training import Run, curves, run, trainer
+from archdsl.training.curves import draw
+
+TRAIN = "train tiny.arch --data digits --batch-size 16"
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture
+def trained():
+    assert archdsl(f"{TRAIN} --epochs 2 -o run") == 0
+    return Run("run")
+
+
+def evaluated(capsys, line):
+    capsys.readouterr()
+    assert archdsl(f"evaluate {line} --format json") == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def result(folder):
+    """All that a run has reached, apart from the time that it took."""
+    state = {k: v.tolist() for k, v in load_file(Path(folder, run.CHECKPOINT)).items()}
+    weights = {k: v.tolist() for k, v in load_file(Run(folder).weights).items()}
+    return state, weights, [row.model_dump(exclude={"seconds"}) for row in Run(folder).metrics]
+
+
+def test_it_learns_and_its_weights_work_in_the_standalone_file(capsys):
+    assert archdsl(f"{TRAIN} --epochs 12 --shift 0 --set width=16") == 0
+    out, err = capsys.readouterr()
+    assert "from the data: input = 1x8x8, classes = 10" in err
+    stored = Run("runs/tiny")
+    last, data = stored.metrics[-1], stored.settings.data
+    assert out == f"runs/tiny: test accuracy {last.test_accuracy:.2%} on 37 images\n"
+    assert last.test_accuracy > 0.8
+    model = runpy.run_path("runs/tiny/model.py")["Tiny"]().eval()
+    model.load_state_dict(load_file("runs/tiny/weights.safetensors"))
+    pixels, labels = (torch.from_numpy(array[160:]) for array in pictures(197))
+    scores = model((pixels[:, None] / 255 - data.mean[0]) / data.std[0])
+    assert F.cross_entropy(scores, labels.long()).item() == pytest.approx(last.test_loss, abs=1e-5)
+    assert (scores.argmax(1) == labels).sum() == round(37 * last.test_accuracy)
+
+
+def test_the_steps_are_those_of_a_textbook_loop():
+    Path("line.arch").write_text("network Line {\n input 1x8x8\n flatten -> linear(10)\n}")
+    line = "train line.arch --data digits --batch-size 999 --shift 0 --weight-decay 0.01"
+    assert archdsl(f"{line} --epochs 4 -o run") == 0
+    stored = Run("run")
+    torch.manual_seed(0)
+    model, data = stored.network.to_torch(plain=True), stored.settings.data
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
+    pixels, labels = (torch.from_numpy(array[:160]) for array in pictures(197))
+    for row in stored.metrics:
+        inputs = (pixels[:, None] / 255 - data.mean[0]) / data.std[0]
+        loss = F.cross_entropy(model(inputs), labels.long())
+        assert row.train_loss == pytest.approx(loss.item(), abs=1e-5)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        scheduler.step()
+    torch.testing.assert_close(stored.to_torch().state_dict(), model.state_dict())
+
+
+def test_seeds_and_subsets_count_and_each_run_gets_a_new_folder():
+    for seed in (1, 1, 2):
+        assert archdsl(f"{TRAIN} --epochs 1 --subset 40 --test-subset 9 --seed {seed}") == 0
+    assert result("runs/tiny") == result("runs/tiny-2") != result("runs/tiny-3")
+    assert Run("runs/tiny").metrics[0].test_images == 9
+    assert Run("runs/tiny").to_torch().body.bn1.num_batches_tracked == 40 // 16
+
+
+def test_mixed_precision_changes_only_the_rounding(trained):
+    assert archdsl(f"{TRAIN} --epochs 2 --precision bf16 -o mixed") == 0
+    ours, exact = Run("mixed").metrics[0].train_loss, trained.metrics[0].train_loss
+    assert ours != exact
+    assert ours == pytest.approx(exact, rel=0.05)
+
+
+def test_starting_weights_come_from_a_run_or_a_file(trained):
+    torch.save(trained.to_torch().state_dict(), "start.pt")
+    for source in ("run", "start.pt"):
+        assert archdsl(f"{TRAIN} --epochs 1 --lr 0 --seed 3 --weights {source} -o {source}2") == 0
+        ours = Run(f"{source}2").to_torch()
+        torch.testing.assert_close(list(ours.parameters()), list(trained.to_torch().parameters()))
+
+
+def test_weights_for_other_classes_and_channels_say_which_options_they_need(trained, capsys):
+    write_folder(Path("pets"))
+    line = "train tiny.arch --data pets --set input=3x8x8 --epochs 1 --lr 0 --weights run -o pet"
+    for option in ("--fresh body.conv1", "--new-head"):
+        assert archdsl(line) == 1
+        assert f"pass {option}" in capsys.readouterr().err
+        line += f" {option}"
+    assert archdsl(line) == 0
+    blocks = [list(Run(name).to_torch().body.basic1.parameters()) for name in ("pet", "run")]
+    torch.testing.assert_close(*blocks)
+
+
+def test_a_run_is_evaluated_again_after_it_moves_and_its_spec_changes(trained, capsys):
+    last = trained.metrics[-1]
+    Path("tiny.arch").write_text("something else")
+    Path("run/model.py").write_text("raise SystemExit('the folder is never executed')")
+    Path("run").rename("moved")
+    score = evaluated(capsys, "moved")
+    assert (score["images"], round(score["accuracy"], 6)) == (37, last.test_accuracy)
+    assert score["loss"] == pytest.approx(last.test_loss, abs=1e-6)
+    assert archdsl("check moved/spec/network.arch") == 0
+
+
+def test_other_images_are_matched_to_the_classes_by_name(capsys):
+    write_folder(Path("pets"), ("cat", "dog", "eel"), each=20)
+    assert archdsl("train tiny.arch --data pets --batch-size 9 --epochs 8 --shift 0 -o run") == 0
+    assert evaluated(capsys, "run")["images"] == 6
+    shutil.rmtree("pets/cat")
+    assert archdsl("evaluate run") == 1
+    score = evaluated(capsys, "run --data pets")
+    assert (score["images"], score["correct"]) == (40, 40)
+    assert archdsl("evaluate run --data digits") == 1
+    assert "not trained on the class `0 - zero`" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("optimizer", "moments"), [("sgd", slice(None)), ("adam", slice(-4, -3))])
+def test_a_run_stopped_at_any_write_ends_as_an_unbroken_one(optimizer, moments, monkeypatch):
+    line = f"{TRAIN} --epochs 2 --subset 32 --optimizer {optimizer} --resume -o"
+    write, written, stop = files.write_whole, [], None
+
+    def write_until_stopped(path, content):
+        if len(written) == stop:
+            Path(path).with_name(".0123456789abcdef.tmp").write_text("half a file")
+            raise KeyboardInterrupt
+        written.append(path)
+        write(path, content)
+
+    monkeypatch.setattr(files, "write_whole", write_until_stopped)
+    assert archdsl(line, "whole") == 0
+    for moment in range(len(written))[moments]:
+        written, stop = [], moment
+        assert archdsl(line, moment) == 130
+        stop = None
+        assert archdsl(line, moment) == 0
+        assert result(str(moment)) == result("whole")
+        assert not list(Path(str(moment)).rglob("*.tmp"))
+
+
+def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(monkeypatch, capsys):
+    def rate(recipe, step, steps):
+        return 0.1 if step < steps else 1e30
+
+    monkeypatch.setattr(trainer, "learning_rate", rate)
+    assert archdsl(f"{TRAIN} --epochs 3 -o run") == 1
+    assert "NaN or infinite by step 10 of epoch 2" in capsys.readouterr().err
+    assert all(x.isfinite().all() for x in load_file("run/checkpoint.safetensors").values())
+    (row,) = Run("run").metrics
+    assert evaluated(capsys, "run")["loss"] == pytest.approx(row.test_loss, abs=1e-6)
+
+
+def test_weights_that_overflow_in_the_last_step_are_not_saved(capsys):
+    assert archdsl("train tiny.arch --data digits --epochs 1 --lr 1e29 -o run") == 1
+    assert "keeps the checkpoint from before the first epoch" in capsys.readouterr().err
+    assert not Path("run/weights.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"{TRAIN} -o run", "already holds a run"),
+        (f"{TRAIN} -o digits", "is not empty"),
+        (f"{TRAIN} -o digits --resume", "is not empty"),
+        (f"{TRAIN} -o tiny.arch", "is a file"),
+        (f"{TRAIN} -o run --resume --epochs 3", "--epochs is 3 here, but 2 in the run"),
+        (f"{TRAIN} -o run --resume --set width=4", "--set width is 4 here, but unset"),
+        ("train resnet20 --resume run", "SPEC is resnet20 here"),
+        ("train --resume run --data other", "not those that the run started with"),
+        ("train --resume digits", "is not a training run"),
+        ("train lenet5 --data digits", "lenet5.arch:"),
+        (f"{TRAIN} --set classes=3", "returns 3, but the data has 10 classes"),
+        (f"{TRAIN} --set input=2x8x8", "cannot be given the shape 2×8×8"),
+        (f"{TRAIN} --set input=1x2x2 --batch-size 1", "batches of 1 cannot train"),
+        (f"{TRAIN} --shift 8", "leaves nothing"),
+        (f"{TRAIN} --weights absent.pt", "absent.pt"),
+    ],
+)
+def test_a_refusal_changes_nothing(trained, workplace, capsys, line, message):
+    write_idx(Path("other"), train=161)
+    before = contents(workplace)
+    assert archdsl(line) == 1
+    assert message in capsys.readouterr().err
+    assert contents(workplace) == before
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("train", "train tiny.arch", "train tiny.arch --resume -o run", f"{TRAIN} --resume"),
+        *(f"{TRAIN} --epochs 0", f"{TRAIN} --lr nan", f"{TRAIN} --seed -1"),
+        *("train --resume a -o b", "plot run -o curves.txt"),
+    ],
+)
+def test_a_wrong_call(line):
+    assert archdsl(line) == 2
+
+
+def test_a_run_in_progress_cannot_be_resumed_beside_it(trained, capsys):
+    with run.locked(trained.folder):
+        assert archdsl("train --resume run") == 1
+    assert "another process is training in `run`" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        (run.SETTINGS, "evaluate run"),
+        (run.WEIGHTS, "evaluate run"),
+        (run.CHECKPOINT, "train --resume run"),
+        (run.METRICS, "plot run"),
+    ],
+)
+def test_a_damaged_file_is_named(trained, capsys, name, line):
+    path = trained.folder / name
+    path.write_bytes(path.read_bytes()[:-20])
+    assert archdsl(line) == 1
+    assert f"`{path}` is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "version"), [(run.SETTINGS, b'"format": 1'), (run.CHECKPOINT, b'_format":"1')]
+)
+def test_a_later_format_asks_for_an_upgrade(trained, capsys, name, version):
+    path = trained.folder / name
+    path.write_bytes(path.read_bytes().replace(version, version[:-1] + b"9"))
+    assert archdsl("train --resume run") == 1
+    assert "has format 9" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("format*")), ids=lambda path: path.name)
+def test_runs_of_every_format_still_open(folder, capsys):
+    """Each was stopped after the first of 2 epochs. Add one for a new format; never edit one."""
+    shutil.copytree(folder, "run")
+    (row,) = Run("run").metrics
+    assert evaluated(capsys, "run --data digits")["loss"] == pytest.approx(row.test_loss, abs=1e-4)
+    assert archdsl("train --resume run --data digits") == 0
+    first, second = Run("run").metrics
+    assert first == row
+    assert second.train_loss < row.train_loss
+
+
+def test_a_plot_overlays_runs_and_keeps_their_names_as_text(trained, monkeypatch):
+    monkeypatch.setattr(curves, "draw", draw)
+    shutil.copytree("run", odd := "_a<b>&$x^$")
+    assert archdsl("plot -o both.svg run", odd) == 0
+    texts = set(ElementTree.parse("both.svg").getroot().itertext())
+    accuracy = f"{trained.metrics[-1].test_accuracy:.2%}"
+    assert {f"run: {accuracy}", f"{odd}: {accuracy}", "train", "test"} <= texts
+    for name, magic in (("a.PNG", b"\x89PNG"), ("a.pdf", b"%PDF")):
+        assert archdsl("plot run -o", name) == 0
+        assert Path(name).read_bytes().startswith(magic)
