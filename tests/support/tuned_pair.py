@@ -62,7 +62,7 @@ network Mixed {
 # down those that a GPU takes.
 PATHS = {
     "default": {},
-    "large": {"_PIECE_SIZE": 700, "_HUGE_BYTES": 4096, "_WINOGRAD_WIDTH": 2, "_WINOGRAD_PIXELS": 1},
+    "large": {"_PIECE_SIZE": 350, "_HUGE_BYTES": 4096, "_WINOGRAD_WIDTH": 2, "_WINOGRAD_PIXELS": 1},
     "any device": {"_is_cpu_float": lambda x: False},
 }
 

@@ -240,5 +240,4 @@ def _can_align(graph: Graph) -> bool:
 
 def decorators(graph: Graph) -> list[str]:
     """Helpers that wrap the network's class."""
-    return []  # WAIT
     return ["_replayed_aligned" if pays(graph) and _can_align(graph) else "_replayed"]

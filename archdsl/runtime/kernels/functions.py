@@ -18,6 +18,7 @@ from archdsl.runtime.kernels.memory import (
 )
 from archdsl.runtime.kernels.methods import _Method
 from archdsl.runtime.kernels.normalization import _measure, _Norm
+from archdsl.runtime.kernels.rebuild import _note_recipe
 
 
 def _relu_backward(grad: Tensor, active: Tensor, out: Tensor) -> None:
@@ -174,18 +175,28 @@ class _NormAdd(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor, skip: Any, *plan: Any
     ) -> Tensor:
-        bn, start, relu = plan
+        bn, start, relu, droppable = plan
         saved = x, gamma, beta, *_measure(bn, x)
-        norm, out = _Norm(*saved, bn.eps), _new_map(x, *x.shape)
+        norm = _Norm(*saved, bn.eps)
         step = _images_per_piece(x, x.numel() // x.shape[0])
         channels = None if skip is None else (start, skip.shape[1])
-        maps = (x, out) if skip is None else (x, out, skip)
-        for piece, into, *added in zip(*(_pieces(t, step) for t in maps), strict=True):
-            norm.apply(piece, into)
-            if channels:
-                _channels(into, *channels).add_(added[0])
-            if relu:
-                into.relu_()
+
+        def compute() -> Tensor:
+            out = _new_map(x, *x.shape)
+            maps = (x, out) if skip is None else (x, out, skip)
+            for piece, into, *added in zip(
+                *(_pieces(t, step) for t in maps), strict=True
+            ):
+                norm.apply(piece, into)
+                if channels:
+                    _channels(into, *channels).add_(added[0])
+                if relu:
+                    into.relu_()
+            return out
+
+        out = compute()
+        if droppable:
+            _note_recipe(out, x, skip, compute)
         ctx.plan = bn.eps, step, channels
         ctx.save_for_backward(out if relu else None, *saved)
         return out
@@ -212,4 +223,4 @@ class _NormAdd(torch.autograd.Function):
                 inner,
             )
         grad_skip = _channels(inner, *channels) if channels else None
-        return *grads, grad_skip, None, None, None
+        return *grads, grad_skip, None, None, None, None

@@ -26,6 +26,7 @@ from archdsl.runtime.kernels.methods import (
     _Method,
 )
 from archdsl.runtime.kernels.normalization import _is_training_norm, _per_channel
+from archdsl.runtime.kernels.rebuild import _forget_input, _saves_as_usual
 
 
 def _is_relu(step: object) -> bool:
@@ -135,6 +136,8 @@ def _advance(x: Tensor, steps: list[Any], owned: bool) -> tuple[Tensor, bool]:
             layer = steps[relu]
             del steps[: relu + 1]
             out = _apply_unit(_RunUnit, (x,), step, layer, _Unit(step, relu, *operator))
+            if x.is_cpu:
+                _forget_input(out, x)
             return _add_bias(out, layer), True
         if _is_cpu_float(x):
             del steps[:relu]
@@ -156,7 +159,8 @@ def _norm_add(
 ) -> Tensor:
     _workspace(keeper=bn)
     inputs = _channels_last(x), bn.weight, bn.bias, skip
-    out: Tensor = _NormAdd.apply(*inputs, bn, start, relu)
+    droppable = skip is not None and not relu and _saves_as_usual()
+    out: Tensor = _NormAdd.apply(*inputs, bn, start, relu, droppable)
     return out
 
 

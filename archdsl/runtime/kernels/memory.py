@@ -103,7 +103,8 @@ def _images_per_piece(x: Tensor, image_size: int) -> int:
     batch = x.shape[0]
     if not _is_cpu_float(x):
         return batch
-    most = max(1, _PIECE_SIZE * torch.get_num_threads() // max(1, image_size))
+    size = _PIECE_SIZE * max(2, torch.get_num_threads())
+    most = max(1, size // max(1, image_size))
     return -(batch // (-batch // most))
 
 
