@@ -223,7 +223,7 @@ class Network:
         direction: str = "down",
         theme: str = "light",
     ) -> Picture:
-        """The figure, which a notebook shows. With `path` it is also written, as its suffix says."""
+        """The figure, which a notebook shows. With `path`, it is also written there."""
         from archdsl.backends import figure
 
         kind = figure.format_of(path, format)
