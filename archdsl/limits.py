@@ -14,5 +14,7 @@ LIST_ITEMS = 20_000
 NUMBER_BITS = 1024
 SIZE = 2**31 - 1
 """Any one option or side of a tensor."""
+PARAMETERS = 4_000_000_000
+"""In a module that is built. Counting, drawing and writing source have no such limit."""
 ERRORS = 20
 """Errors reported in one run."""

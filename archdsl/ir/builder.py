@@ -113,7 +113,7 @@ class BlockBuilder:
         labels = dict(zip(block.labels, outputs[1:], strict=True))
         if block.kind == "group" and len(block.nodes) == 1 and not labels:
             only = block.nodes[0]
-            if only.outputs[0] == block.outputs[0]:
+            if only.outputs[0] == block.outputs[0] and set(only.inputs) <= set(block.inputs):
                 for tensor in only.outputs:
                     if tensor not in inner:
                         stride = times(base, block.strides[tensor])

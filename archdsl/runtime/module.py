@@ -17,7 +17,9 @@ from typing import Any
 
 from torch import nn
 
+from archdsl import limits
 from archdsl.backends.pytorch import generate
+from archdsl.diagnostics import ArchError
 from archdsl.ir.graph import Graph
 
 
@@ -30,6 +32,12 @@ class _Loader(InspectLoader):
 
 
 def build(graph: Graph, plain: bool = False) -> nn.Module:
+    if graph.root.params > limits.PARAMETERS:
+        raise ArchError(
+            f"`{graph.name}` has {graph.root.params:,} parameters, "
+            f"past the limit of {limits.PARAMETERS:,} for building a module",
+            "`archdsl summary` shows where they are",
+        )
     source, class_name = generate(graph, plain)
     model: nn.Module = getattr(_module(source), class_name)()
     return model

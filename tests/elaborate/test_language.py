@@ -267,3 +267,9 @@ def test_a_backbone_returns_its_stages_without_the_head():
     assert net.backbone("layer2").output_shape == (512, 28, 28)
     with pytest.raises(archdsl.ArchError, match="did you mean `layer2`"):
         net.backbone("layr2")
+
+
+def test_an_error_in_a_labelled_chain_is_reported_alone():
+    with pytest.raises(archdsl.SpecError) as raised:
+        build("a: rleu -> b\nconv(3, 3)", "block b { relu }")
+    assert [d.message for d in raised.value.diagnostics] == ["`rleu` is not defined"]

@@ -93,3 +93,8 @@ def test_a_subclass_copies_as_itself(net):
         pass
 
     assert type(copy.deepcopy(Mine())) is Mine
+
+
+def test_a_module_too_large_to_build_is_refused():
+    with pytest.raises(archdsl.ArchError, match="limit of 4,000,000,000"):
+        archdsl.parse("network N {\ninput 99999\nlinear(99999)\n}").to_torch()

@@ -101,10 +101,12 @@ def any_spec(seed):
 
 
 _PIECES = re.compile(r"\w+|->|\*\*|[<>=!]=|\s+|.", re.DOTALL)
-_ODD = (
-    ["(", ")", "[", "]", "{", "}", ",", ":", "=", ".", "->", "x", "**", "/", "-", "%", "#", "if", "else", "for", "in", "not", "and", "let", "stage", "default", "replace", "input", "output", "none", "identity", "residual", "true", "0", "-1", "0.5", "1e99", "99999", "3x3", "[]", "[1,[2]]", "same", "widen", "additive", "ramp", "round", "range", "len", "conv", "add", "mul", "dense", "宽", "'", "input.stride", "input.shape", "\x00", '"', '"text"', "{}", "()", "[0]", "(1)", "(stride=2)", "{relu}"]
-    + ["\n"]
-)
+_ODD = """
+    ( ) [ ] { } , : = . -> x ** / - % # if else for in not and let stage default replace
+    input output none identity residual true 0 -1 0.5 1e99 99999 3x3 [] [1,[2]] same
+    widen additive ramp round range len conv add mul dense 宽 ' input.stride input.shape
+    \0 " "text" {} () [0] (1) (stride=2) {relu}
+""".split(" ")  # noqa: SIM905
 
 
 def damaged(text, seed):
