@@ -88,6 +88,9 @@ def _loss(outputs):
 
 def _training_step(model, x, case):
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-5, momentum=0.9)
+    # Its momentum exists from here on, and so is no part of a step's memory.
+    for weight in model.parameters():
+        optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
     def step(before_backward=lambda: None):
         with case.autocast():

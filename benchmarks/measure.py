@@ -23,10 +23,11 @@ def _timed(step, case, clock):
     return clock() - started
 
 
-def _cpu_memory(step):
-    """MiB that a training step holds when its backward pass starts, and at its highest.
+def _profiled_on_cpu(step, case):
+    """The first step's seconds, and MiB held at its backward pass and at most over two steps.
 
-    Both count every live allocation of torch's, wherever a module keeps it.
+    Both count every live allocation since before the first step, so memory that a module keeps
+    outside autograd, or from one step to the next, is not missed.
     """
 
     def mark():
@@ -34,13 +35,14 @@ def _cpu_memory(step):
             pass
 
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-        step(mark)
+        seconds = _timed(lambda: step(mark), case, time.perf_counter)
+        step()
     events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     turn = next(event.start_ns() for event in events if event.name() == "backward starts")
     changes = [event for event in events if event.name() == "[memory]"]
     saved = sum(event.nbytes() for event in changes if event.start_ns() < turn)
     peak = max(accumulate(event.nbytes() for event in changes))
-    return {"saved_mib": saved / _MIB, "peak_mib": peak / _MIB}
+    return seconds, {"saved_mib": saved / _MIB, "peak_mib": peak / _MIB}
 
 
 def _warm_up_on_cuda(step, case):
@@ -74,9 +76,13 @@ def _start(name, case, with_memory):
     contender = prepare(name, case)
     if case.device == "cuda":
         seconds, result = _warm_up_on_cuda(contender.step, case)
-    else:
+    elif not (case.training and with_memory):
+        seconds, result = _timed(contender.step, case, time.perf_counter), {}
+    elif name == "compile":  # The profiler would slow the compiler down.
         seconds = _timed(contender.step, case, time.perf_counter)
-        result = _cpu_memory(contender.step) if case.training and with_memory else {}
+        result = _profiled_on_cpu(contender.step, case)[1]
+    else:
+        seconds, result = _profiled_on_cpu(contender.step, case)
     if contender.reference:
         result["error"] = _error(contender)
     return contender.step, result | {"first_s": contender.preparation + seconds, "steps_ms": []}
@@ -88,6 +94,7 @@ def measure(case, names, rounds, seconds, clock, with_memory):
     There are at least `rounds` rounds, and more until they have taken `seconds`.
     """
     torch.compiler.reset()
+    gc.collect()  # Whatever the last case's modules kept goes with them.
     steps, results = {}, {}
     for name in names:
         try:

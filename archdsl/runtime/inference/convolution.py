@@ -63,8 +63,8 @@ def target_for(x: Tensor) -> Target:
 
 
 @cache
-def _onednn() -> tuple[Any, Any, Any] | None:
-    """torch's private operators to pack weights, convolve and accumulate, if they work here."""
+def _onednn() -> Any:
+    """torch's private operators to pack weights, convolve and accumulate; None if they fail."""
     try:
         private = torch.ops.mkldnn
         pack, convolve = private._reorder_convolution_weight, private._convolution_pointwise.default
@@ -182,7 +182,7 @@ class Kernels:
     def _direct(self, shape: torch.Size, out: torch.Size) -> Kernel:
         """oneDNN, with the weights packed once and the rest of the step inside its kernel."""
         conv, bias = self.conv, self.conv.bias
-        pack, convolve, accumulate = _onednn() or ()
+        pack, convolve, accumulate = _onednn()
         geometry = conv.padding, conv.stride, conv.dilation, conv.groups
         weight = self._once(
             ("packed", _size_class(out[0] * out[2] * out[3])),
@@ -261,7 +261,7 @@ class Kernels:
             return self._on_pixels(by_products, out)
 
         # The same products are a grouped 1x1 convolution, whose weights oneDNN can keep packed.
-        pack, convolve, _ = _onednn() or ()
+        pack, convolve, _ = _onednn()
         image = torch.Size((1, positions * taken, 1, tiles))
         strides = _strides(image)
         weight = self._once(

@@ -102,22 +102,23 @@ class Optimized(nn.Module):
         self._building = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = nn.Module.__getstate__(self)
         return {key: state[key] for key in state.keys() - {"_snapshot", "_building"}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)
         self._forget()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._forget()
-        return super()._apply(fn, recurse)
+        return nn.Module._apply(self, fn, recurse)
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        traced = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        if not (traced or torch.compiler.is_compiling()):
             tensors = [value for value in (*args, *kwargs.values()) if type(value) is Tensor]
             if program := self._program(tensors, args, kwargs):
                 try:
@@ -136,7 +137,7 @@ class Optimized(nn.Module):
         snapshot = self._snapshot
         if snapshot is None or snapshot.model is not self.model or not snapshot.is_current():
             snapshot = self._snapshot = _Snapshot(self.model)
-        if snapshot.has_hooks() or any(unpack_dual(x).tangent is not None for x in tensors):
+        if snapshot.has_hooks() or any(map(_is_transformed, tensors)):
             return None
         if torch.is_grad_enabled() and any(map(_requires_grad, chain(tensors, snapshot.weights))):
             return None
@@ -155,6 +156,11 @@ class Optimized(nn.Module):
                     snapshot.programs.clear()
                 snapshot.programs[key] = _build(snapshot, target, args, kwargs)
             return snapshot.programs[key]
+
+
+def _is_transformed(x: Tensor) -> bool:
+    """Whether `x` is under vmap, forward-mode differentiation or the like."""
+    return torch.func.debug_unwrap(x) is not x or unpack_dual(x).tangent is not None
 
 
 def _describe(value: Any) -> Any:

@@ -6,7 +6,7 @@ that its feature maps stay in the cache from one step to the next.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -23,8 +23,8 @@ Step = tuple[fx.Node, Callable[..., Any], tuple[fx.Node, ...], list[fx.Node]]
 
 def _step(node: fx.Node, spent: list[fx.Node]) -> Step:
     target: Any = node.target
-    if isinstance(target, ops.Op):
-        return node, node.target.__call__, node.args, spent  # type: ignore[return-value,union-attr]
+    if isinstance(node.target, ops.Op):  # Its arguments are nodes and nothing else.
+        return node, target.__call__, cast(tuple[fx.Node, ...], node.args), spent
     inputs = tuple(node.all_input_nodes)
 
     def call(*values: Any) -> Any:
@@ -99,7 +99,7 @@ def _stretches(graph: fx.Graph, sliced: bool) -> Iterator[_Stretch]:
     """
     stretch = _Stretch(None)
     pixels: dict[fx.Node, float] = {}
-    shrunk = False
+    shrunk, size = False, 0.0
     for piece in _pieces(graph):
         source = piece.source if sliced else None
         if shrunk or (source is None) != (stretch.source is None):

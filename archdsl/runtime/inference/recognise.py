@@ -39,7 +39,7 @@ _POOL_OPTIONS = {
     ),
     F.adaptive_avg_pool2d: ("output_size",),
 }
-_POOL_LAYERS = {
+_POOL_LAYERS: dict[Any, Any] = {
     nn.MaxPool2d: F.max_pool2d,
     nn.AvgPool2d: F.avg_pool2d,
     nn.AdaptiveAvgPool2d: F.adaptive_avg_pool2d,
@@ -146,10 +146,10 @@ def _match(node: fx.Node) -> Recognised | None:
     if width is None:
         return None
     if kind is F.pad:
-        pad = _channel_pad(*args[1:], **node.kwargs)
-        return pad and (pad, x, width + pad.before + pad.after)
+        pad = _channel_pad(*args[1:], **_options(node))
+        return (pad, x, width + pad.before + pad.after) if pad else None
     resample = _subsample(args[1]) if kind is operator.getitem else _pool(node)
-    return resample and (resample, x, width)
+    return (resample, x, width) if resample else None
 
 
 def _exact(tensor: Tensor) -> Tensor:
@@ -187,7 +187,7 @@ def _concat(tensors: Any, dim: Any = 0, **other: Any) -> Recognised | None:
     return ops.Concat(), tuple(tensors), sum(widths)
 
 
-def _channel_pad(pad: Any, mode: str = "constant", value: Any = None) -> ops.PadChannels | None:
+def _channel_pad(pad: Any, mode: Any = "constant", value: Any = None) -> ops.PadChannels | None:
     if mode == "constant" and not value and len(pad) == 6 and not any(pad[:4]) and min(pad) >= 0:
         return ops.PadChannels(*pad[4:])
     return None
@@ -208,7 +208,7 @@ def _pool(node: fx.Node) -> ops.Resample | None:
         return None
     names = _POOL_OPTIONS[function]
     given = dict(zip(names, node.args[1:], strict=False)) | _options(node)
-    options = {name: given[name] for name in names if name in given}
+    options: dict[str, Any] = {name: given[name] for name in names if name in given}
     if options.get("return_indices"):
         return None
     pool = ops.Resample(partial(function, **options))

@@ -12,7 +12,7 @@ from archdsl.runtime.inference.activations import RELU
 from archdsl.runtime.inference.convolution import Kernels, Target
 from archdsl.runtime.inference.recognise import become, channels, is_fresh
 
-O = TypeVar("O", bound=ops.Op)  # noqa: E741
+Kind = TypeVar("Kind", bound=ops.Op)
 
 # A batch norm that scales by less than this gives a constant, and dividing by it could overflow.
 _NO_SCALE = 1e-25
@@ -31,7 +31,7 @@ def rewrite(graph: fx.Graph, target: Target) -> None:
         conv.kernels = Kernels(conv, target)
 
 
-def _each(graph: fx.Graph, kind: type[O]) -> Iterator[tuple[fx.Node, O]]:
+def _each(graph: fx.Graph, kind: type[Kind]) -> Iterator[tuple[fx.Node, Kind]]:
     for node in list(graph.nodes):
         if isinstance(node.target, kind):
             yield node, node.target
@@ -93,7 +93,7 @@ def _fold_norms_forward(graph: fx.Graph, through_relu: bool) -> None:
                 knee.masked_fill(scale < 0, -torch.inf),
                 knee.masked_fill(scale > 0, torch.inf),
             )
-            source.target = ops.Clamp(low, high)  # type: ignore[assignment]
+            source.target = ops.Clamp(low, high)
         _bypass(last)
         carried = conv.weight.flatten(2).mul(shift[:, None]).sum((1, 2))
         conv.bias = carried if conv.bias is None else conv.bias + carried

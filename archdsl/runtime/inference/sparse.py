@@ -41,7 +41,7 @@ def through(tables: list[Table], rows: Tensor) -> Tensor:
 class _Axis(NamedTuple):
     """A sparse map along one axis: what each (group, member) sums, zero weights being absent."""
 
-    index: Tensor
+    source: Tensor
     weight: Tensor
 
 
@@ -55,7 +55,7 @@ def _table(down: _Axis, across: _Axis, batch: int, sample_step: int) -> Table:
     weight = down.weight[on_rows] * across.weight[on_columns]
     present = weight != 0
     chosen = present.flatten().nonzero()[:, 0]
-    columns = (down.index[on_rows] + across.index[on_columns]).flatten()[chosen]
+    columns = (down.source[on_rows] + across.source[on_columns]).flatten()[chosen]
     lengths = present.sum((-1, -2)).flatten().repeat(batch)
     return Table(
         (columns + _count(batch)[:, None] * sample_step).flatten(),

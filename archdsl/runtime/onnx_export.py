@@ -1,0 +1,94 @@
+"""A network as one self-contained ONNX file that takes any batch size.
+
+The file holds the weights and nothing of the machine that wrote it. Exporting prints nothing.
+"""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from archdsl.diagnostics import ArchError
+from archdsl.runtime.weights import import_weights
+
+if TYPE_CHECKING:
+    from archdsl.api import Network
+
+_OPSET = 18
+# Protobuf cannot pass 2 GiB. This many float32 values leave room for the graph and the buffers.
+_MOST_PARAMETERS = 530_000_000
+
+
+def export_onnx(net: Network, weights: Path | None = None) -> bytes:
+    """The network in evaluation mode, with a checkpoint's weights or with fresh ones.
+
+    Inputs and outputs carry the spec's names. Optional inputs are left out.
+    """
+    if missing := [name for name in ("onnx", "onnxscript") if find_spec(name) is None]:
+        raise ArchError(
+            f"writing ONNX needs {' and '.join(missing)}, which this Python does not have",
+            "pip install 'archdsl[onnx]'",
+        )
+    if net.params > _MOST_PARAMETERS:
+        raise ArchError(
+            f"`{net.name}` has {net.params:,} parameters, and one ONNX file holds under 2 GiB",
+            "use torch.onnx.export with external_data=True on net.to_torch(plain=True)",
+        )
+    model = net.to_torch(plain=True).eval()
+    if weights is not None:
+        import_weights(model, weights)
+    graph = net.ir
+    required = {
+        name: shape
+        for name, shape in zip(graph.input_names, graph.input_shapes, strict=True)
+        if name not in graph.optional
+    }
+    # A sample of one would fix the batch at one.
+    samples = [torch.zeros(2, *required[n]) if n in required else None for n in graph.input_names]
+    batch = torch.export.Dim("batch")
+    with _quiet():
+        try:
+            program = torch.onnx.export(
+                model,
+                tuple(samples),
+                dynamo=True,
+                opset_version=_OPSET,
+                dynamic_shapes=tuple(None if x is None else {0: batch} for x in samples),
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).strip().splitlines()[0]
+            raise ArchError(f"`{net.name}` cannot be written as ONNX: {cause}") from error
+        assert program is not None
+        _label(program.model, [*required], graph.output_names)
+        return bytes(program.model_proto.SerializeToString())
+
+
+def _label(model: Any, inputs: list[str], outputs: tuple[str, ...]) -> None:
+    """Names the inputs and outputs, and drops the exporter's notes, which hold local paths."""
+    from onnx_ir.passes import common
+
+    common.OutputFixPass()(model)  # An output that is an input, or given twice, gets its own value.
+    ends = [*model.graph.inputs, *model.graph.outputs]
+    for value, name in zip(ends, [*inputs, *outputs], strict=True):
+        value.name = name
+    common.NameFixPass()(model)  # Inner values give way to those names.
+    common.ClearMetadataAndDocStringPass()(model)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,125 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from safetensors.torch import save_file
+from support.inference import with_statistics
+
+import archdsl
+from archdsl.diagnostics import ArchError
+from archdsl.runtime import onnx_export
+from archdsl.runtime.onnx_export import export_onnx
+
+SMALL = {"input": (3, 32, 32), "classes": 7}
+# An export takes seconds, so by default only shallow networks run, chosen to cover the layers.
+FAMILIES = {
+    "alexnet_original": {"input": (3, 67, 67), "classes": 7},
+    "resnet20": {"depth": 8},
+    "pyramidnet_a48": {"depth": 8},
+    "densenet_bc100_k12": {"depth": 10},
+    "capsnet_decoder": {"input": (1, 20, 20)},
+    "regnet_y_800mf": {"depth": 4, **SMALL},
+    "convnext_tiny": {"blocks": [1, 1, 1, 1], "width": 8, **SMALL},
+    "unet": {"width": 4, "input": (3, 32, 32)},
+}
+FULL_SIZE = [
+    *(
+        "lenet5",
+        "seresnet50",
+        "unet",
+        "alexnet",
+        "vgg11",
+        "googlenet",
+        "googlenet_original",
+        "resnet50",
+        "resnet50d",
+    ),
+    *("resnext50_32x4d", "preact_resnet164", "wrn16_8", "pyramidnet_a48", "densenet121", "capsnet"),
+    *("mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0", "regnet_y_800mf", "convnext_tiny"),
+]
+
+
+def exported(net, folder):
+    """A model with random weights and statistics, and its ONNX file made through a checkpoint."""
+    model = with_statistics(net.to_torch(plain=True))
+    save_file({k: v.contiguous() for k, v in model.state_dict().items()}, folder / "w.safetensors")
+    return model, export_onnx(net, folder / "w.safetensors")
+
+
+def session_of(content):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(content, options)
+
+
+def assert_agrees(model, session, shapes):
+    for batch in (1, 3):
+        inputs = [torch.randn(batch, *shape) for shape in shapes]
+        with torch.no_grad():
+            wanted = model(*inputs)
+        feed = {i.name: x.numpy() for i, x in zip(session.get_inputs(), inputs, strict=True)}
+        wanted = wanted if isinstance(wanted, tuple) else (wanted,)
+        for got, y in zip(session.run(None, feed), wanted, strict=True):
+            np.testing.assert_allclose(got, y, rtol=0, atol=1e-4 * y.abs().max().item())
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [*FAMILIES.items(), *(pytest.param(name, {}, marks=pytest.mark.slow) for name in FULL_SIZE)],
+)
+def test_a_family_member_agrees_with_torch_at_batch_1_and_3(name, arguments, tmp_path):
+    net = archdsl.load(name, **arguments)
+    model, content = exported(net, tmp_path)
+    assert_agrees(model, session_of(content), [net.input_shape])
+
+
+def test_the_file_has_the_specs_names_a_free_batch_and_no_local_trace(tmp_path, capfd):
+    # The exporter has its own values named `relu` and `conv2d`.
+    net = archdsl.parse("""
+        network Two {
+          input 3x8x8
+          input offset: 4x8x8
+          relu: conv(4, 3) -> bn -> hardswish -> conv(4, 1) -> hardsigmoid
+          conv2d: add(silu -> conv(4, 1), offset)
+          output conv2d, relu
+        }
+    """)
+    model, content = exported(net, tmp_path)
+    assert capfd.readouterr() == ("", "")
+    onnx.checker.check_model(content, full_check=True)
+    session = session_of(content)
+    assert [(i.name, i.shape) for i in session.get_inputs()] == [
+        ("input", ["batch", 3, 8, 8]),
+        ("offset", ["batch", 4, 8, 8]),
+    ]
+    assert [(o.name, o.shape[0]) for o in session.get_outputs()] == [
+        ("conv2d", "batch"),
+        ("relu", "batch"),
+    ]
+    assert b".py" not in content
+    assert_agrees(model, session, net.ir.input_shapes)
+
+
+def test_two_labels_for_one_tensor_are_two_outputs():
+    net = archdsl.parse("network Same {\n input 2x4x4\n a: tanh\n b: identity\n output a, b\n}")
+    session = session_of(export_onnx(net))
+    assert [output.name for output in session.get_outputs()] == ["a", "b"]
+    assert_agrees(net.to_torch(), session, [net.input_shape])
+
+
+def test_a_missing_package_is_named_with_the_extra_to_install(monkeypatch):
+    monkeypatch.setattr(onnx_export, "find_spec", lambda name: name == "onnx" or None)
+    with pytest.raises(ArchError, match=r"(?s)needs onnxscript.*archdsl\[onnx\]"):
+        export_onnx(archdsl.load("lenet5"))
+
+
+def test_a_network_past_the_file_limit_is_refused_before_it_is_built():
+    with pytest.raises(ArchError, match="2 GiB"):
+        export_onnx(archdsl.load("lenet5", classes=10**7))
+
+
+def test_a_checkpoint_of_another_network_is_refused(tmp_path):
+    torch.save(archdsl.load("lenet5", classes=3).to_torch().state_dict(), tmp_path / "w.pth")
+    with pytest.raises(ArchError, match="weight"):
+        export_onnx(archdsl.load("lenet5"), tmp_path / "w.pth")
