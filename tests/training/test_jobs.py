@@ -231,7 +231,8 @@ def test_a_run_in_progress_cannot_be_resumed_beside_it(trained, capsys):
         (run.METRICS, "plot run"),
     ],
 )
-def test_a_damaged_file_is_named(trained, capsys, name, line):
+def test_a_damaged_file_is_named(trained, capsys, monkeypatch, name, line):
+    monkeypatch.setattr(curves, "draw", draw)
     path = trained.folder / name
     path.write_bytes(path.read_bytes()[:-20])
     assert archdsl(line) == 1
