@@ -13,16 +13,17 @@ from typing import NamedTuple
 from archdsl.analysis.outline import Outline
 from archdsl.ir.graph import Block, Node
 from archdsl.ir.op import Op
-from archdsl.ir.ops import activations, capsules, norms, spatial
+from archdsl.ir.ops import activations, capsules, norms, spatial, weighted
 from archdsl.ir.shapes import Shape
 
 _FLOAT, _INDEX = 4, 2
 """The bytes of a value, and the values that an int64 index is worth."""
 _VIEWS = {"flatten", "reshape", "channel_slice", "subsample", "crop", "fallback"}
-_KEEP_OUTPUT = {"relu", "tanh", "sigmoid", "softmax", "log_softmax", "capsule_lengths"}
+_KEEP_OUTPUT = {"relu", "tanh", "sigmoid", "softmax", "log_softmax"}
+_KEEP_BOTH = {"capsule_lengths", "channel_max"}
 _KEEP_NO_INPUT = {
     *_VIEWS,
-    *(_KEEP_OUTPUT - {"capsule_lengths"}),
+    *_KEEP_OUTPUT,
     *("add", "concat", "times", "dropout", "drop_path", "global_avg_pool", "channel_mean"),
     *("upsample", "resize", "zero_pad", "pad_channels", "pixel_shuffle", "pixel_unshuffle"),
     *("channel_shuffle", "capsules", "capsule_mask", "one_hot_max"),
@@ -93,9 +94,13 @@ def _layer(op: Op, inputs: Sequence[Shape], output: Shape) -> _Effect:
         isinstance(op, activations.Dropout | activations.DropPath) and not op.p
     ):
         return _Effect(0, (), (), (0,))
-    size, kept = _FLOAT * prod(output), op.name in _KEEP_OUTPUT or op.name == "channel_max"
+    size, kept = _FLOAT * prod(output), op.name in _KEEP_OUTPUT or op.name in _KEEP_BOTH
     keeps = () if op.name in _KEEP_NO_INPUT else range(len(inputs))
     own = _FLOAT * _scratch(op, inputs[0], output) + size * kept
+    if isinstance(op, weighted.Conv) and any(odd := [zeros % 2 for zeros in op.zeros()]):
+        # Uneven padding makes a padded copy, which is kept in place of the input.
+        channels, rows, columns = inputs[0]
+        own, keeps = _FLOAT * channels * (rows + odd[0]) * (columns + odd[1]), ()
     return _Effect(own, keeps, ((size, kept),), (len(inputs),))
 
 
@@ -110,14 +115,17 @@ def _scratch(op: Op, source: Shape, output: Shape) -> int:
         case norms.GroupNorm():
             return 2 * op.groups
         case norms.InstanceNorm():
-            return 4 * output[0]
+            return (2 + op.affine) * output[0]
         case norms.LayerNorm():
             return 2 * prod(output[1:])
         case norms.LocalResponseNorm():
             return 2 * values + (output[0] + op.size - 1) * prod(output[1:])
         case capsules.Squash():
-            return 4 * output[0]
+            return 3 * output[0]
         case capsules.Routing():
             pairs = source[0] * op.count
-            return pairs * (op.size + op.iterations) + op.iterations * 2 * values
+            each_round = pairs + 2 * values + 3 * op.count
+            return pairs * op.size + op.iterations * each_round - values
+        case capsules.CapsuleMask():
+            return output[0]
     return 0

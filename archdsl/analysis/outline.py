@@ -25,12 +25,14 @@ class Outline(NamedTuple):
     strides: list[Stride]
 
 
-def unfold(root: Block, opens: Callable[[Block], bool]) -> Outline:
+def unfold(root: Block | Outline, opens: Callable[[Block], bool]) -> Outline:
     """Blocks without layers are always opened, and so leave nothing."""
     nodes: list[Node] = []
     shapes, strides = list(root.shapes), list(root.strides)
 
-    def visit(block: Block, prefix: str, inputs: tuple[int, ...], aside: bool) -> tuple[int, ...]:
+    def visit(
+        block: Block | Outline, prefix: str, inputs: tuple[int, ...], aside: bool
+    ) -> tuple[int, ...]:
         number = dict(zip(block.inputs, inputs, strict=True))
         base = over(strides[inputs[0]], block.strides[block.inputs[0]])
         for node in block.nodes:
@@ -41,7 +43,7 @@ def unfold(root: Block, opens: Callable[[Block], bool]) -> Outline:
                 results = visit(target, f"{name}.", sources, role == "shortcut")
             else:
                 results = tuple(range(len(shapes), len(shapes) + len(node.outputs)))
-                shapes.extend(block.shapes_of(node.outputs))
+                shapes.extend([block.shapes[tensor] for tensor in node.outputs])
                 strides.extend([times(base, block.strides[tensor]) for tensor in node.outputs])
                 nodes.append(
                     Node(name, target, sources, results, node.params, node.macs, node.span, role)
@@ -73,22 +75,27 @@ def describe(target: Op | Block) -> str:
         return target.caption()
     if target.kind in ("stage", "group"):
         return describe_run(target.nodes)
+    # A block's first argument is its size, by custom; the many switches after it would be noise.
     given = [
         f"{name} {spell(value)}"
-        for name, value in target.arguments.items()
-        if (name, value) != ("stride", 1)
+        for place, (name, value) in enumerate(target.arguments.items())
+        if (value != 1 if name == "stride" else place == 0 or name == "width")
     ]
     return f"{target.name}({', '.join(given)})" if given else target.name
 
 
 def describe_run(nodes: Sequence[Node]) -> str:
     """Nodes in running order, as a count of one kind or as a chain that is cut to length."""
-    names = [_kind_of(node.target) for node in nodes if node.role != "shortcut" or len(nodes) == 1]
+    names = [_kind_of(node.target) for node in nodes if _has_layers(node)]
     if len(set(names)) == 1 and (len(names) > 1 or nodes[0].role == "unit"):
         return f"{len(names)} × " + (f"({names[0]})" if " " in names[0] else names[0])
     if len(names) <= 2 or len(" → ".join(names)) <= _LONGEST_CHAIN:
         return " → ".join(names) or "identity"
     return f"{names[0]} → … → {names[-1]}"
+
+
+def _has_layers(node: Node) -> bool:
+    return isinstance(node.target, Op) or node.target.layers > 0
 
 
 def _kind_of(target: Op | Block) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from archdsl.backends.table import formats
@@ -44,6 +44,12 @@ class Report:
 
     def _repr_markdown_(self) -> str:
         return self.render("markdown")
+
+
+def with_settings(name: str, settings: Mapping[str, str]) -> str:
+    """`resnet50 (classes = 10)`, for a title."""
+    given = ", ".join(f"{key} = {text.strip()}" for key, text in settings.items())
+    return f"{name} ({given})" if given else name
 
 
 def _flat(row: Record) -> Record:

@@ -13,6 +13,9 @@ from archdsl.ir.shapes import show, show_pair
 COUNTED = "multiply-adds for one sample in convolutions, linear layers and capsule votes"
 MACS_NOTE = f"MACs: {COUNTED}."
 GATED_NOTE = "*: along local paths; a gate or a norm also reads the whole input."
+MEMORY_NOTE = (
+    "Memory: float32 activations that the plain module keeps for backward, for one sample."
+)
 MEMORY = Column("activation_bytes", "Memory", short_bytes, right=True)
 FIELD = Column("field", "Field", right=True)
 DEPTH = Column("depth", "Depth", right=True)
@@ -87,6 +90,6 @@ def summary_report(summary: Summary) -> Report:
         "Depth: such layers on the longest path from the input, without shortcuts and gates.",
         "Field: the receptive field, in input pixels.",
         *[GATED_NOTE] * (totals.gated or any(row.gated for row in rows)),
-        "Memory: float32 activations that the plain module keeps for backward, for one sample.",
+        MEMORY_NOTE,
     ]
     return Report(title, data, [Table(columns, shown, total)], notes)

@@ -1,0 +1,138 @@
+"""What differs between two networks, stage by stage.
+
+Names, layout and the grouping of layers into blocks are no change. One inserted run of blocks is
+one change, and so is the same edit in every block of a stage.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from archdsl.analysis.edits import Comparer, Edit, EditKind, run_name
+from archdsl.analysis.outline import Outline, outline
+from archdsl.analysis.summary import Totals, summarise
+from archdsl.ir.graph import Graph, Node
+from archdsl.ir.shapes import Shape, show
+
+_MOST_LISTED = 6
+
+
+class Change(NamedTuple):
+    """`where` is `places` in short. Places have the second network's names, unless removed."""
+
+    kind: EditKind
+    where: str
+    text: str
+    places: tuple[str, ...]
+
+
+class Side(NamedTuple):
+    name: str
+    output: Shape
+    params: int
+    macs: int
+
+
+class Stage(NamedTuple):
+    before: Side | None
+    after: Side | None
+    changes: list[Change]
+
+    @property
+    def status(self) -> str:
+        """`resized` has the same layers, on tensors of other shapes."""
+        if self.before is None or self.after is None:
+            return "removed" if self.before else "added"
+        if any(change.kind != "follows" for change in self.changes):
+            return "changed"
+        return "same" if self.before[1:] == self.after[1:] else "resized"
+
+
+class Diff(NamedTuple):
+    """`stages` start with the inputs, if these differ."""
+
+    before: Totals
+    after: Totals
+    stages: list[Stage]
+
+    @property
+    def changes(self) -> list[Change]:
+        """Without the widths that only follow from other changes."""
+        return [c for stage in self.stages for c in stage.changes if c.kind != "follows"]
+
+
+def diff(first: Graph, second: Graph) -> Diff:
+    old, new = outline(first.root, "stage"), outline(second.root, "stage")
+    stages = []
+    if first.input_shapes != second.input_shapes:
+        text = " → ".join(", ".join(map(show, graph.input_shapes)) for graph in (first, second))
+        a, b = (Side("input", graph.input_shapes[0], 0, 0) for graph in (first, second))
+        stages.append(Stage(a, b, [Change("changed", "input", text, ("input",))]))
+    for before, after, edits in Comparer().segments(old, new):
+        stages.append(Stage(_side(before, old), _side(after, new), _changes(edits)))
+    return Diff(summarise(first).totals, summarise(second).totals, stages)
+
+
+def _side(nodes: Sequence[Node], view: Outline) -> Side | None:
+    if not nodes:
+        return None
+    params, macs = sum(node.params for node in nodes), sum(node.macs for node in nodes)
+    return Side(run_name(nodes), view.shapes[nodes[-1].outputs[0]], params, macs)
+
+
+def _changes(edits: Sequence[Edit]) -> list[Change]:
+    """Joins like edits across a stage's blocks, and then across the layers of one block."""
+    across: dict[object, list[Edit]] = {}
+    for edit in edits:
+        place = ["#" if part.isdigit() else part for part in edit.path.split(".")]
+        names = [name for name, _, _ in edit.values]
+        across.setdefault((edit.kind, edit.subject, *place, None, *names), []).append(edit)
+    within: dict[tuple[EditKind, str, str], list[tuple[str, list[Edit]]]] = {}
+    for group in across.values():
+        parts = zip(*[edit.path.split(".") for edit in group], strict=True)
+        *parents, last = map(_indices, parts)
+        key = (group[0].kind, "".join(f"{parent}." for parent in parents), _text(group))
+        within.setdefault(key, []).append((last, group))
+    return [
+        Change(
+            kind,
+            parent + _braced([last for last, _ in found]) or "output",
+            text,
+            tuple(edit.path or "output" for _, group in found for edit in group),
+        )
+        for (kind, parent, text), found in within.items()
+    ]
+
+
+def _indices(parts: Sequence[str]) -> str:
+    """One part of several paths: a name, or the numbers of blocks, such as `0–17`."""
+    if not parts[0].isdecimal():
+        return parts[0]
+    numbers = sorted(set(map(int, parts)))
+    runs = [list(run) for _, run in groupby(enumerate(numbers), lambda item: item[1] - item[0])]
+    return _braced([_span(str(run[0][1]), str(run[-1][1]), "–") for run in runs])
+
+
+def _braced(words: list[str]) -> str:
+    if len(words) > _MOST_LISTED:
+        words = [*words[:2], "…", words[-1]]
+    return words[0] if len(words) == 1 else f"{{{', '.join(words)}}}"
+
+
+def _span(first: str, last: str, joint: str) -> str:
+    return first if first == last else f"{first}{joint}{last}"
+
+
+def _text(group: list[Edit]) -> str:
+    """Where values vary from block to block, it gives the first and the last."""
+    first, last = group[0], group[-1]
+    if not first.values:
+        return first.subject
+    parts = []
+    for (name, old, new), (_, last_old, last_new) in zip(first.values, last.values, strict=True):
+        joint = "…" if name else " … "
+        sides = [_span(old, last_old, joint), _span(new, last_new, joint)]
+        parts.append(f"{name} {' → '.join(filter(None, sides))}".strip())
+    return f"{first.subject} " * (first.kind in ("changed", "follows")) + ", ".join(parts)
