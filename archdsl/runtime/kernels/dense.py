@@ -30,6 +30,7 @@ from archdsl.runtime.kernels.fused import (
 from archdsl.runtime.kernels.guards import (
     _is_eager,
     _is_plain_backward,
+    _is_small_inference,
     _is_stock,
     _textbook_grads,
 )
@@ -248,6 +249,8 @@ def _input_widths(steps: list[Any]) -> list[int]:
 
 def fuse_dense(x: Tensor, *steps: Any) -> Tensor:
     """`fuse`, where dense layers in a row share one buffer."""
+    if _is_small_inference(x):
+        return fuse(x, *steps)
     waiting, others = list(steps), []
     while waiting and _shares_buffer(x):
         widths = _input_widths(waiting)

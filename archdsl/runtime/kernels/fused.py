@@ -14,6 +14,7 @@ from archdsl.runtime.kernels.guards import (
     _computes_in_type_of,
     _is_cpu_float,
     _is_eager,
+    _is_small_inference,
     _is_stock,
 )
 from archdsl.runtime.kernels.layers import PaddedShortcut
@@ -175,6 +176,10 @@ def _run(x: Tensor, steps: list[Any]) -> tuple[Tensor, bool]:
 
 def fuse(x: Tensor, *steps: Any) -> Tensor:
     """Applies `steps` to `x` one after another."""
+    if _is_small_inference(x):
+        for step in steps:
+            x = step(x)
+        return x
     return _run(x, list(steps))[0]
 
 
@@ -205,6 +210,9 @@ def fuse_add(
     x: Tensor, *steps: Any, skip: Tensor, shortcut: Any = None, relu: bool = False
 ) -> Tensor:
     """`fuse(x, *steps) + shortcut(skip)`, then a ReLU if asked."""
+    if _is_small_inference(x):
+        x = fuse(x, *steps) + (skip if shortcut is None else shortcut(skip))
+        return x.relu_() if relu else x
     bn, owned = None, False
     if _is_eager(x) and _is_cpu_float(x) and isinstance(steps[-1], nn.BatchNorm2d):
         x, steps = fuse(x, *steps[:-1]), steps[-1:]

@@ -15,15 +15,22 @@ _ARE_TRANSFORMS_ACTIVE = getattr(
 _COUNT_DISPATCH_MODES = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _HAS_GLOBAL_HOOKS = getattr(nn.modules.module, "_has_any_global_hook", lambda: True)
 _HAS_STORAGE = getattr(torch._C, "_has_storage", lambda tensor: False)
+_SMALL_BATCH = 16
+
+
+def _is_untraced(x: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and not torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    )
 
 
 def _is_eager(x: Tensor) -> bool:
     """Whether `x` is a real batch of images that no tracer, transform or global hook
     follows."""
     return (
-        not torch.compiler.is_compiling()
-        and type(x) is Tensor
-        and not torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        _is_untraced(x)
         and x.dim() == 4
         and x.numel() > 0
         and (x.is_cpu or x.is_cuda)
@@ -33,6 +40,17 @@ def _is_eager(x: Tensor) -> bool:
             _ARE_TRANSFORMS_ACTIVE() or _COUNT_DISPATCH_MODES() or _HAS_GLOBAL_HOOKS()
         )
         and getattr(torch.autograd.forward_ad, "_current_level", 0) < 0
+    )
+
+
+def _is_small_inference(x: Tensor) -> bool:
+    """Whether there is so little to do, and nothing to save, that stock layers are
+    the quickest."""
+    return (
+        not torch.is_grad_enabled()
+        and _is_untraced(x)
+        and x.is_cpu
+        and x.shape[0] < _SMALL_BATCH
     )
 
 

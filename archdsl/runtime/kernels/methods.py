@@ -93,11 +93,22 @@ class _Direct(_Method):
         return _images_per_piece(x, widest * pixels // 8)
 
     def textbook(self, x: Tensor) -> Tensor:
-        return torch.convolution(x, self.weight, None, *self.settings)
+        return torch.convolution(self.arranged(x), self.weight, None, *self.settings)
+
+    def arranged(self, x: Tensor) -> Tensor:
+        """Torch copies the weight into the layout of the map, so the smaller of them
+        gives way."""
+        larger = x.is_cpu and self.weight.numel() > 2 * x.numel()
+        return x.contiguous() if larger else x
 
     def one_grad(self, which: int, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         grads: tuple[Tensor, ...] = torch.ops.aten.convolution_backward.default(
-            grad, x, weight, None, *self.settings, (which == 0, which == 1, False)
+            grad,
+            self.arranged(x),
+            weight,
+            None,
+            *self.settings,
+            (which == 0, which == 1, False),
         )
         return grads[which]
 
@@ -261,7 +272,7 @@ def _convolution_method(conv: nn.Conv2d, x: Tensor) -> type[_Method]:
     width = _WINOGRAD_WIDTH * (1 if torch.is_grad_enabled() else 2)
     if (
         2 * inputs * outputs >= width * (inputs + outputs)
-        and batch * rows * columns >= _WINOGRAD_PIXELS
+        and batch * rows * columns >= max(_WINOGRAD_PIXELS, 1.5 * min(inputs, outputs))
         and (rows + -rows % 4) * (columns + -columns % 4)
         < 2 * rows * columns
         <= 1 << 17
