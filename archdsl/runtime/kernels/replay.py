@@ -13,8 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from archdsl.runtime.kernels.replay_record import _Recording
 from archdsl.runtime.kernels.replay_watch import _THREADING, _replay_key, _ReplayWatch
 
-# Kept beside the modules and not on them, so that copying and pickling never meet a
-# graph.
+# Beside the modules and not on them, so that copying and pickling never meet a graph.
 _REPLAYERS: Any = WeakIdKeyDictionary()
 
 
@@ -28,15 +27,13 @@ class _Replayer:
     ) -> None:
         self.forward, self.own = forward, own
         self.candidates = [*(rewrite(forward) for rewrite in rewrites), forward]
-        self.recordings: dict[
-            Any, _Recording
-        ] = {}  # The least recently used comes first.
+        # The least recently used comes first.
+        self.recordings: dict[Any, _Recording] = {}
         self.recent: list[Any] = []
         self.patience = 3
 
     def back_off(self) -> None:
-        """Wait longer before the next recording, so that wasted ones stay a small
-        share."""
+        """Waits longer before the next recording, so that few are wasted."""
         self.recent.clear()
         self.patience = min(2 * self.patience, 200)
 
@@ -45,40 +42,27 @@ class _Replayer:
         self.back_off()
 
     def record(self, root: nn.Module, inputs: list[Any], names: tuple[str, ...]) -> Any:
-        # Another thread that waited for the whole device during a capture would get an
-        # error.
-        if any(
-            not t.daemon and t is not _THREADING.main_thread()
-            for t in _THREADING.enumerate()
-        ):
+        # A thread that waited for the whole device during a capture would get an error.
+        if sum(not thread.daemon for thread in _THREADING.enumerate()) > 1:
             return None
         count = len(inputs) - len(names)
         for candidate in self.candidates:
 
-            def run(
-                twin: nn.Module, values: list[Any], forward: Any = candidate
-            ) -> Any:
-                return forward(
-                    twin,
-                    *values[:count],
-                    **dict(zip(names, values[count:], strict=True)),
-                )
+            def run(twin: nn.Module, values: Any, forward: Any = candidate) -> Any:
+                named = dict(zip(names, values[count:], strict=True))
+                return forward(twin, *values[:count], **named)
 
+            # A fault in the pass itself is raised again by the ordinary call.
             try:
                 watch = _ReplayWatch(root)
                 if watch.is_steady(root, self.own):
                     return _Recording(root, watch, run, inputs)
-            except (
-                Exception
-            ):  # A fault in the pass itself is raised again by the ordinary call.
+            except Exception:
                 continue
         return None
 
-    def find(
-        self, root: nn.Module, key: Any, inputs: list[Any], names: tuple[str, ...]
-    ) -> Any:
-        """The recording for this call, made now if such calls have become usual, or
-        None."""
+    def find(self, root: nn.Module, key: Any, inputs: list[Any], names: Any) -> Any:
+        """The call's recording, made now if such calls have become usual, or None."""
         if key in self.recordings:
             if self.recordings[key].watch.holds(root):
                 self.recordings[key] = self.recordings.pop(key)
@@ -86,12 +70,9 @@ class _Replayer:
             self.forget(key)
         # A much larger batch may need the memory that the recordings hold.
         elements = sum(x.numel() for x in inputs if x is not None)
-        for crowded in [
-            k
-            for k, r in self.recordings.items()
-            if r.size * elements / r.elements > r.capacity / 2
-        ]:
-            self.forget(crowded)
+        for other, held in list(self.recordings.items()):
+            if held.size * elements / held.elements > held.capacity / 2:
+                self.forget(other)
         self.recent = [*self.recent[-4 * self.patience :], hash(key)]
         if self.recent.count(hash(key)) <= self.patience:
             return None
@@ -132,10 +113,11 @@ def _replayed(network: Any, *rewrites: Any) -> Any:
         return _REPLAYERS[self].call(self, key, args, kwargs)
 
     def _apply(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """Leaving the GPU frees the recordings too."""
+        """Moving or converting the parameters frees the recordings."""
         convert(self, *args, **kwargs)
-        if not all(parameter.is_cuda for parameter in self.parameters()):
-            _REPLAYERS.pop(self, None)
+        recordings = _REPLAYERS[self].recordings if self in _REPLAYERS else {}
+        if not all(recording.watch.is_in_place() for recording in recordings.values()):
+            del _REPLAYERS[self]
         return self
 
     replay.__dict__["__wrapped__"], replay.__doc__ = forward, forward.__doc__
@@ -145,18 +127,17 @@ def _replayed(network: Any, *rewrites: Any) -> Any:
 
 
 def _replayed_function(function: Any) -> Any:
-    """`function`, with its repeated CUDA calls replayed. Its result is a tensor or a
-    tuple of them.
+    """`function`, with its repeated CUDA calls replayed.
 
     The caller vouches that it depends only on its arguments and on tensors that it
-    keeps alive.
+    keeps alive, and that it gives a tensor or a tuple of them.
     """
     root, replayer = nn.Module(), _Replayer(lambda _, *inputs: function(*inputs), set())
 
     def replay(*inputs: Any) -> Any:
         key = _replay_key(list(inputs))
-        return (
-            function(*inputs) if key is None else replayer.call(root, key, inputs, {})
-        )
+        if key is None:
+            return function(*inputs)
+        return replayer.call(root, key, inputs, {})
 
     return replay

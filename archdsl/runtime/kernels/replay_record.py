@@ -24,25 +24,16 @@ _REPLAY_LEASES: Any = WeakIdKeyDictionary()
 
 
 class _CannotReplay(RuntimeError):
-    """The pass does something that a replay would not repeat, or is not worth
-    recording."""
+    """A replay would not repeat the pass exactly, or would not pay."""
 
 
 class _DeviceOnly(torch.overrides.TorchFunctionMode):
     """Refuses to read a tensor's values on the host, which would wreck a capture."""
 
     READS = (
-        *(
-            "item",
-            "tolist",
-            "numpy",
-            "cpu",
-            "nonzero",
-            "equal",
-            "allclose",
-            "__array__",
-        ),
-        *("__bool__", "__int__", "__float__", "__index__", "__repr__", "__format__"),
+        *("item", "tolist", "numpy", "cpu", "nonzero", "equal", "allclose"),
+        *("__array__", "__bool__", "__int__", "__float__", "__index__"),
+        *("__repr__", "__format__"),
     )
 
     def __torch_function__(
@@ -126,9 +117,8 @@ class _Recording:
         ):
             with torch.random.fork_rng([self.device]):
                 self.size = self.rehearse(root, run, inputs)
-            if self.training and self.size > self.BUSY_BYTES * max(
-                len(watch.parameters), 1
-            ):
+            busy = self.BUSY_BYTES * max(len(watch.parameters), 1)
+            if self.training and self.size > busy:
                 raise _CannotReplay("the device is the limit, not the host")
             # cuBLAS must take its scratch space from this recording's own memory.
             torch._C._cuda_clearCublasWorkspaces()
@@ -157,7 +147,7 @@ class _Recording:
         None of these is known to the caller's autograd graph, so its hooks and streams
         stay out.
         """
-        copies = [None if x is None else x.detach().clone() for x in inputs]
+        copies: Any = [None if x is None else x.detach().clone() for x in inputs]
         pairs = zip((*copies, *own), (*inputs, *self.watch.tensors), strict=True)
         sources = [new.requires_grad_() for new, old in pairs if self.is_source(old)]
         twin = _stand_in(root, dict(zip(map(id, self.watch.tensors), own, strict=True)))
@@ -196,9 +186,7 @@ class _Recording:
             others = ends[:i] + ends[i + 1 :]
             found = self.gradients([end], others + sources, [torch.ones_like(end)])
             if any(grad is not None for grad in found[: len(others)]):
-                raise _CannotReplay(
-                    "a gradient with respect to an output would be lost"
-                )
+                raise _CannotReplay("one output is computed from another")
         return saved
 
     def capture(self, root: nn.Module, run: Any, inputs: list[Any]) -> None:
@@ -207,11 +195,8 @@ class _Recording:
         # Writing through `data` leaves alone the versions that the captured autograd
         # graph checks.
         self.slots = [None if x is None else x.data for x in copies]
-        self.own_sources = [
-            tensor for tensor in self.watch.tensors if self.is_source(tensor)
-        ]
-        # Relaxed, so that neither a loader's thread nor a garbage collection spoils the
-        # capture.
+        self.own_sources = list(filter(self.is_source, self.watch.tensors))
+        # Relaxed, so that no loader's thread or garbage collection spoils the capture.
         options: Any = {"stream": self.stream, "capture_error_mode": "relaxed"}
         self.forward_graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.forward_graph, **options):
@@ -221,9 +206,8 @@ class _Recording:
         self.seeds = [torch.empty_like(end) for end in ends]
         if ends:
             self.backward_graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(
-                self.backward_graph, self.forward_graph.pool(), **options
-            ):
+            options["pool"] = self.forward_graph.pool()
+            with torch.cuda.graph(self.backward_graph, **options):
                 found = self.gradients(ends, self.sources, self.seeds)
                 self.grads = list(map(self.laid_out_like, found, self.sources))
 
@@ -251,9 +235,8 @@ class _Recording:
             return False
         # With an output left unused, a parameter's hook would be called without a
         # gradient.
-        return len(self.seeds) < 2 or not any(
-            t._backward_hooks for t in self.own_sources
-        )
+        several = len(self.seeds) > 1
+        return not (several and any(t._backward_hooks for t in self.own_sources))
 
     def forward(self, inputs: list[Any]) -> Any:
         for slot, x in zip(self.slots, inputs, strict=True):
@@ -272,9 +255,8 @@ class _Recording:
             seed.copy_(grad)
         self.backward_graph.replay()
         # Multiplying by one copies them all in a few launches.
-        copies = iter(
-            torch._foreach_mul([grad for grad in self.grads if grad is not None], 1)
-        )
+        present = [grad for grad in self.grads if grad is not None]
+        copies = iter(torch._foreach_mul(present, 1))
         return [None if grad is None else next(copies) for grad in self.grads]
 
     def differentiate(self, results: Any, sources: Any, seeds: Any, again: bool) -> Any:

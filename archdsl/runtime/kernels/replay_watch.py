@@ -16,29 +16,13 @@ _THREADING: Any = getattr(torch.cuda, "threading", None)
 
 _SETTING_TYPES = (bool, int, float, str, tuple, type(None))
 
-# The parts of torch.nn whose layers do the same work on every call, all of it on the
-# device.
+# The parts of torch.nn whose layers do the same device work on every call.
 _STEADY_LAYERS = {
     f"torch.nn.modules.{part}"
     for part in (
-        *(
-            "activation",
-            "batchnorm",
-            "channelshuffle",
-            "container",
-            "conv",
-            "dropout",
-            "flatten",
-        ),
-        *(
-            "linear",
-            "module",
-            "normalization",
-            "padding",
-            "pixelshuffle",
-            "pooling",
-            "upsampling",
-        ),
+        *("activation", "batchnorm", "channelshuffle", "container", "conv", "dropout"),
+        *("flatten", "linear", "module", "normalization", "padding", "pixelshuffle"),
+        *("pooling", "upsampling"),
     )
 }
 
@@ -72,7 +56,8 @@ def _replay_key(inputs: list[Any]) -> tuple[Any, ...] | None:
         and not _is_intercepted()
     ):
         return None
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
     return (
         *(
             x if x is None else (x.shape, x.stride(), x.dtype, x.requires_grad)
@@ -83,12 +68,8 @@ def _replay_key(inputs: list[Any]) -> tuple[Any, ...] | None:
         torch.is_grad_enabled(),
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         torch.are_deterministic_algorithms_enabled(),
-        (
-            cudnn.enabled,
-            cudnn.benchmark,
-            cudnn.deterministic,
-            cudnn.conv.fp32_precision,
-        ),  # type: ignore[attr-defined]
+        (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
+        cudnn.conv.fp32_precision,
         (matmul.fp32_precision, matmul.allow_fp16_accumulation),
         matmul.allow_fp16_reduced_precision_reduction,
         matmul.allow_bf16_reduced_precision_reduction,
@@ -96,8 +77,7 @@ def _replay_key(inputs: list[Any]) -> tuple[Any, ...] | None:
 
 
 def _stand_in(module: nn.Module, tensors: dict[int, torch.Tensor]) -> nn.Module:
-    """A module tree with the same classes and settings, holding `tensors[id(t)]` for
-    each t."""
+    """The same module tree, with `tensors[id(t)]` in place of each tensor t."""
     twin = object.__new__(type(module))
     vars(twin).update(
         vars(module),
@@ -120,7 +100,7 @@ class _ReplayWatch:
     def __init__(self, root: nn.Module) -> None:
         self.settings = self.settings_of(root)
         self.layers = list(root.modules())[1:]
-        self.kinds = list(map(type, self.layers))
+        self.kinds: list[Any] = list(map(type, self.layers))
         self.code = {kind: kind.forward for kind in self.kinds}
         self.attributes = list(map(vars, self.layers))
         self.attributes_then = list(map(dict, self.attributes))
@@ -144,62 +124,47 @@ class _ReplayWatch:
         self.identities = list(map(id, self.members))
         self.parameters: list[torch.Tensor] = list(root.parameters())
         self.tensors = [*self.parameters, *root.buffers()]
-        # These keep the memory that a recording reads from being given to another
-        # tensor.
+        # These keep the memory that a recording reads from going to another tensor.
         self.aliases = [tensor.data for tensor in self.tensors]
-        self.places = self.places_now()
+        self.addresses = list(map(torch.Tensor.data_ptr, self.aliases))
+        self.learning = [tensor.requires_grad for tensor in self.tensors]
 
     @staticmethod
     def settings_of(root: nn.Module) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in vars(root).items()
-            if type(value) in _SETTING_TYPES
-        }
+        return {k: v for k, v in vars(root).items() if type(v) in _SETTING_TYPES}
 
-    def places_now(self) -> list[int]:
-        return [
-            tensor.data_ptr() + tensor.requires_grad * 2**62 for tensor in self.tensors
-        ]
+    def is_in_place(self) -> bool:
+        return list(map(torch.Tensor.data_ptr, self.tensors)) == self.addresses
 
     def is_steady(self, root: nn.Module, own: set[type]) -> bool:
         """Whether every layer is known to do the same device work on each call."""
         # What wraps the root's forward, or hooks on to it, runs outside the recording.
         extras = [value for name, value in vars(root).items() if "forward" not in name]
+        harmless = (*_SETTING_TYPES, dict, set, torch.dtype, torch.memory_format)
         return (
             not any(self.hooks)
             and nn.SyncBatchNorm not in self.code
-            and all(
-                kind in own or kind.__module__ in _STEADY_LAYERS for kind in self.code
-            )
-            and all(
-                type(tensor) in (nn.Parameter, torch.Tensor) for tensor in self.tensors
-            )
-            and all(tensor.is_leaf and tensor.is_cuda for tensor in self.tensors)
+            and all(k in own or k.__module__ in _STEADY_LAYERS for k in self.code)
+            and all(type(t) in (nn.Parameter, torch.Tensor) for t in self.tensors)
+            and all(t.is_leaf and t.is_cuda for t in self.tensors)
             and not any(callable(value) or torch.is_tensor(value) for value in extras)
             and all(
-                isinstance(
-                    value,
-                    (*_SETTING_TYPES, dict, set, torch.dtype, torch.memory_format),
-                )
-                for attributes in self.attributes
-                for value in attributes.values()
+                isinstance(v, harmless) for a in self.attributes for v in a.values()
             )
         )
 
     def holds(self, root: nn.Module) -> bool:
-        """Whether nothing has changed, apart from the values in parameters and
-        buffers."""
+        """Whether nothing has changed but the values in parameters and buffers."""
         try:
             return (
                 not (any(self.hooks) or any(self.empty))
                 and self.settings_of(root) == self.settings
                 and self.attributes == self.attributes_then
-                and [id(member) for view in self.views for member in view]
-                == self.identities
+                and [id(m) for view in self.views for m in view] == self.identities
                 and list(map(type, self.layers)) == self.kinds
                 and all(kind.forward is forward for kind, forward in self.code.items())
-                and self.places_now() == self.places
+                and self.is_in_place()
+                and [t.requires_grad for t in self.tensors] == self.learning
                 and all(map(torch.Tensor.is_set_to, self.parameters, self.aliases))
             )
         except (RuntimeError, ValueError):  # A setting has become an array.
