@@ -44,11 +44,15 @@ def _capability() -> str:
     return torch.backends.cpu.get_cpu_capability()
 
 
+def computed_in(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The type in which autocast, as it is set now, has such a tensor convolved."""
+    cast = dtype is not torch.float64 and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if cast else dtype
+
+
 def target_for(x: Tensor) -> Target:
     """The target that `x` and the present autocast and precision settings ask for."""
-    device, dtype = x.device, x.dtype
-    if dtype is not torch.float64 and torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
+    device, dtype = x.device, computed_in(x.device, x.dtype)
     onednn: Any = torch.backends.mkldnn
     tuned = (
         device.type == "cpu"

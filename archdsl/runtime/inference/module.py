@@ -19,7 +19,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_unflatten
 
 from archdsl.diagnostics import ArchError
-from archdsl.runtime.inference.convolution import Target, target_for
+from archdsl.runtime.inference.convolution import Target, computed_in, target_for
 from archdsl.runtime.inference.program import Program
 from archdsl.runtime.inference.recognise import recognise
 from archdsl.runtime.inference.rewrite import rewrite
@@ -74,6 +74,7 @@ class _Snapshot:
         self._marks = self._take_marks()
         self.model = model
         self.weights = [t for t in self._members if isinstance(t, nn.Parameter)]
+        self._kinds = {(weight.device, weight.dtype) for weight in self.weights if weight.dim() > 1}
         self.programs: dict[Any, Callable[..., Any] | None] = {}
 
     def _take_marks(self) -> tuple[int, int, list[bool]]:
@@ -86,6 +87,13 @@ class _Snapshot:
 
     def has_hooks(self) -> bool:
         return any(self._hooks)
+
+    def suits(self, x: Tensor, target: Target) -> bool:
+        """Whether the input and every layer's weights meet on one device and in one type."""
+        return x.is_floating_point() and all(
+            device == target.device and computed_in(device, dtype) is target.dtype
+            for device, dtype in self._kinds
+        )
 
 
 class Optimized(nn.Module):
@@ -142,13 +150,8 @@ class Optimized(nn.Module):
         if torch.is_grad_enabled() and any(map(_requires_grad, chain(tensors, snapshot.weights))):
             return None
         target = target_for(tensors[0])
-        # The model refuses an input of another type or device than its weights, and says why.
-        for weight in snapshot.weights[:1]:
-            autocast = target.dtype != tensors[0].dtype or torch.is_autocast_enabled(
-                target.device.type
-            )
-            if weight.device != target.device or not (autocast or weight.dtype == target.dtype):
-                return None
+        if not snapshot.suits(tensors[0], target):
+            return None
         key = (target, signature, tuple(kwargs))
         with self._building:
             if key not in snapshot.programs:

@@ -38,12 +38,20 @@ class _Proxy(fx.Proxy):
     __ipow__ = _recorded(operator.ipow)
 
 
+def _modes() -> tuple[Any, ...]:
+    states = [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")]
+    return torch.is_grad_enabled(), *states
+
+
 class _Tracer(fx.proxy.GraphAppendingTracer):
     def __init__(self) -> None:
         super().__init__(fx.Graph())
+        self._modes = _modes()
         self.shadows: list[tuple[nn.Module, dict[str, Any]]] = []
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
+        if _modes() != self._modes:  # A graph has no place for a `with` block.
+            raise Unsupported("it switches autocast or gradients")
         return _Proxy(node, self)
 
     def create_arg(self, a: Any) -> Any:

@@ -224,6 +224,7 @@ def _remember(self, x):
         (lambda self, x: self.conv(x) + torch.rand(1), "random"),
         (lambda self, x: self.conv(x).as_strided((9,), (1,)), "layout"),
         (_write_through_a_view, "in place"),
+        (torch.autocast("cpu")(lambda self, x: self.conv(x)), "autocast"),
         (_remember, "sets an attribute"),
     ],
 )

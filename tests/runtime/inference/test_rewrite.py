@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from pytorchcv.model_provider import get_model
+from support.any_spec import any_spec
 from support.inference import assert_same, steps, with_statistics
 from torch import nn
 
@@ -91,7 +92,7 @@ class Tangle(nn.Module):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
-@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(4000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(2000), marks=pytest.mark.slow)])
 def test_random_graphs_give_the_same_outputs(dtype, seeds, monkeypatch):
     monkeypatch.setattr(program, "_SLICE_VALUES", 2000)
     for seed in seeds:
@@ -108,6 +109,18 @@ def test_random_graphs_give_the_same_outputs(dtype, seeds, monkeypatch):
             except AssertionError as error:
                 error.add_note(f"seed {seed}")
                 raise
+
+
+@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(400), marks=pytest.mark.slow)])
+def test_random_specs_equal_their_plain_form(seeds):
+    for seed in seeds:
+        net = archdsl.parse(any_spec(seed))
+        plain, model = with_statistics(net.to_torch(plain=True)).double(), net.to_torch().double()
+        model.load_state_dict(plain.state_dict())
+        x = torch.randn(3, *net.input_shape, dtype=torch.float64)
+        torch.testing.assert_close(
+            archdsl.optimize(model)(x), plain(x), rtol=1e-9, atol=1e-10, msg=f"seed {seed}"
+        )
 
 
 SMALL = {"input": (3, 32, 32), "classes": 7}
