@@ -81,6 +81,8 @@ def equal(a: Value, b: Value) -> bool:
 
 def binary(symbol: str, a: Value, b: Value) -> Value:
     if symbol in ("==", "!="):
+        if {type(a), type(b)} == {str, Bound}:
+            raise Fault(f"{describe(a)} is never equal to {describe(b)}", "leave out the quotes")
         return equal(a, b) == (symbol == "==")
     if type(a) not in NUMBERS or type(b) not in NUMBERS:
         if symbol == "+" and type(a) is tuple and type(b) is tuple:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -29,6 +30,7 @@ from archdsl.elaborate.values import (
     Written,
     describe,
     expect,
+    not_a_step,
 )
 from archdsl.ir.builder import UNKNOWN
 from archdsl.ir.shapes import require_rank, show
@@ -257,6 +259,9 @@ class Evaluator:
 
     def _chain(self, node: tree.Chain, scope: Scope, defaults: Defaults) -> Value:
         steps = [(self.step(step, scope, defaults), step.span) for step in node.steps]
+        for value, span in steps:
+            if type(value) not in _STEPS:
+                raise not_a_step(value).at(span)
         return Chain(tuple(steps), defaults)
 
     def callee(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Bound:
@@ -367,7 +372,7 @@ class Evaluator:
 
 def check_argument(callee: Callee, name: str, span: Span) -> None:
     """Refuses a name that is no argument of the callee."""
-    known = [*callee.parameters, *["input"] * (callee.noun == "network")]
+    known = [*callee.parameters, *callee.inputs]
     if name not in known and not (callee.noun == "network" and replaceable(name)):
         takes = f"it takes {listed(known)}" if known else "it takes no arguments"
         hint = argument_hint(name, known) or takes
@@ -375,7 +380,13 @@ def check_argument(callee: Callee, name: str, span: Span) -> None:
 
 
 def unknown_name(name: tree.Name, known: set[str]) -> Fault:
-    return Fault(f"`{name.text}` is not defined", name_hint(name.text, known), name.span)
+    hint = name_hint(name.text, known)
+    text, start = name.span.source.text, name.span.start
+    if re.search(rf"(?<!\w)(let +{re.escape(name.text)}\b|{re.escape(name.text)} *:)", text):
+        hint = "a name is known only below its line, and only inside its own braces"
+    elif text.endswith(("// ", "//"), 0, start):
+        hint = "a comment starts with `#`"
+    return Fault(f"`{name.text}` is not defined", hint, name.span)
 
 
 def _last_two(scope: Scope) -> list[Scope]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from archdsl.diagnostics import did_you_mean
+from archdsl.diagnostics import Fault, did_you_mean
+from archdsl.elaborate.values import Bound
+from archdsl.ir.shapes import Shape
 
 _NAMES = {
     "none": "None",
@@ -45,6 +47,7 @@ _ARGUMENTS = {
     "count_padding": "count_include_pad",
 }
 _ADVICE = {
+    "output": "write `output a, b` at the start of a line, without brackets",
     "nn": "layers need no prefix: write `conv(64, 3)`",
     "sequential": "join layers with `->`, or put each on its own line",
     "inchannels": "input channels are never written; they are worked out",
@@ -65,6 +68,35 @@ def name_hint(name: str, known: Collection[str]) -> str | None:
 
 def argument_hint(name: str, known: Collection[str]) -> str | None:
     return _hint(name, known, _ARGUMENTS)
+
+
+def refuse_written_input_channels(bound: Bound, shape: Shape) -> None:
+    """Catches `conv(3, 16, 3)`, `linear(512, 10)` and `bn(64)`, which would mean something else."""
+    given, name = bound.arguments, bound.callee.name
+    numbers = [
+        given[option]
+        for option, (node, _) in bound.sites.items()
+        if type(given[option]) is int
+        and not node.span.source.text.endswith(("= ", "="), 0, node.span.start)
+    ]
+    if "eps" in given and type(given["eps"]) is int and given["eps"] in numbers:
+        meant = numbers[:-1]
+    elif not shape or numbers[:1] != [shape[0]]:
+        return
+    elif name == "linear" and len(numbers) > 1:
+        meant = numbers[1:]
+    elif name.startswith("conv") and len(numbers) > 2:
+        _, kernel, stride = numbers[:3]
+        if kernel < 12 and not kernel > stride >= 3:
+            return
+        meant = numbers[1:]
+    else:
+        return
+    form = f"{name}({', '.join(map(str, meant))})" if meant else name
+    raise Fault(
+        f"`{name}` seems to be given its input channels, which are never written",
+        f"write `{form}`, or name the arguments if you do mean these",
+    )
 
 
 def _hint(name: str, known: Collection[str], table: dict[str, str]) -> str | None:

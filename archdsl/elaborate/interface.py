@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from archdsl.diagnostics import Fault, Span
 from archdsl.elaborate.reporting import origins
-from archdsl.elaborate.values import Site, Tensor, Value, describe
+from archdsl.elaborate.values import Arguments, Site, Tensor, Value, describe
 from archdsl.ir.ops.merges import Fallback
 from archdsl.ir.options import SHAPE
-from archdsl.ir.shapes import Shape
+from archdsl.ir.shapes import Shape, show
 from archdsl.syntax import tree
 
 if TYPE_CHECKING:
@@ -19,16 +20,17 @@ if TYPE_CHECKING:
 class Interface:
     """What a network takes and returns. Only the root's `input` lines make inputs."""
 
-    def __init__(self, is_root: bool, shape: Value, site: Site | None) -> None:
+    def __init__(self, is_root: bool, given: Arguments, sites: Mapping[str, Site]) -> None:
         self.is_root = is_root
         self.input_names: list[str] = []
         self.optional: set[str] = set()
         self.outputs: dict[str, int] = {}
-        self._given_shape, self._given_site = shape, site
+        self._given, self._sites = given, sites
+        self._missed = False
 
     def require_input(self, span: Span) -> None:
-        if self.is_root and not self.input_names:
-            self.input_names.append("input")
+        if self.is_root and not self.input_names and not self._missed:
+            self._missed = True
             raise missing_input(span)
 
     def declare_input(self, run: BodyRun, node: tree.Input) -> None:
@@ -42,10 +44,25 @@ class Interface:
                 )
                 raise Fault("this network already has its input", hint)
             self.input_names.append("input")
-            shape, site = self._given_shape, self._given_site
-            if shape is None:
-                shape, site = run.evaluator.value(node.shape, run.scope, run.defaults), None
-            run.into.shapes[0] = _checked(shape, site or (node.shape, run.scope))
+            run.into.shapes[0] = self._shape(run, node, "input")
+
+    def _shape(self, run: BodyRun, node: tree.Input, name: str) -> Shape:
+        site = (node.shape, run.scope)
+        if name not in self._given:
+            return _checked(run.evaluator.value(node.shape, run.scope, run.defaults), site)
+        site, written = self._sites.get(name, site), node.shape
+        shape = _checked(self._given[name], site)
+        if (
+            isinstance(written, tree.Literal)
+            and type(written.value) is tuple
+            and len(shape) < len(written.value)
+        ):
+            raise Fault(
+                f"this input has {len(written.value)} sides, but is given {show(shape)}",
+                f"write them all, channels first, as in `{written.span.text}`",
+                site[0].span,
+            )
+        return shape
 
     def _declare_named(self, run: BodyRun, node: tree.Input, label: tree.Name) -> None:
         run.check_label(label)
@@ -58,8 +75,7 @@ class Interface:
         if self.is_root:
             if self.optional and fallback is None:
                 raise Fault("an input that is required cannot follow one that is optional")
-            shape = run.evaluator.value(node.shape, run.scope, run.defaults)
-            tensor = into.add_input(_checked(shape, (node.shape, run.scope)))
+            tensor = into.add_input(self._shape(run, node, label.text))
             if fallback is not None:
                 tensor = into.add_layer(Fallback(), (tensor, fallback), node.span)
         if tensor is None:
@@ -101,7 +117,7 @@ def _checked(value: Value, site: Site) -> Shape:
     # One column of many unequal rows is a signal, not an image, and is left alone.
     if (
         len(shape) == 3
-        and min(shape[:2]) > 8
+        and min(shape[:2]) >= 8
         and (shape[2] == 3 or (shape[2] == 1 and shape[0] == shape[1]))
     ):
         rows, columns, channels = shape

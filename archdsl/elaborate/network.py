@@ -156,4 +156,4 @@ class _Attempt:
             frozenset(run.interface.optional),
             description(self.program.source),
         )
-        return Elaborated(graph, draft, (*callee.parameters, "input"))
+        return Elaborated(graph, draft, (*callee.parameters, *callee.inputs))

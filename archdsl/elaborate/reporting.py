@@ -56,7 +56,9 @@ class Reporter:
         del self.trace[depth:]
         # One wrong number that reaches several places is one mistake.
         sources = tuple([note for note in fault.notes if isinstance(note, Origin)])
-        keys = {diagnostic.span, (sources, fault.hint)} if sources else {diagnostic.span}
+        keys: set[object] = {diagnostic.span, *[(sources, fault.hint)] * bool(sources)}
+        if diagnostic.span and _within(diagnostic.span.source, files.SPECS):
+            keys |= {fault.span, fault.message}  # So is one argument that breaks a shipped spec.
         if again or self._seen.isdisjoint(keys):
             self._seen |= keys
             self.diagnostics.append(diagnostic)
@@ -102,7 +104,7 @@ def origins(site: Site) -> list[Note]:
             if not isinstance(node, tree.Name):
                 continue
             holder = next((s for s in scope.outwards() if node.text in s.names), None)
-            if holder is None or type(holder.names[node.text]) not in (*NUMBERS, tuple):
+            if holder is None or type(holder.names[node.text]) not in (*NUMBERS, tuple, bool):
                 continue
             text = f"`{node.text}` is {describe(holder.names[node.text])}"
             origin = holder.sites.get(node.text)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from archdsl.diagnostics import Fault, LimitFault, Note, Span, listed
 from archdsl.elaborate.program import library
-from archdsl.elaborate.scope import IDENTITY, NONE
-from archdsl.elaborate.values import Arguments, Bound, Defaults, Poisoned, Value, Written
+from archdsl.elaborate.scope import BUILT_IN, IDENTITY, NONE
+from archdsl.elaborate.values import Arguments, Bound, Defaults, Poisoned, Tensor, Value, Written
 from archdsl.files import LIBRARY
 from archdsl.ir.builder import UNKNOWN, BlockBuilder
 from archdsl.ir.ops.merges import Add
@@ -37,6 +37,12 @@ def residual(
     shape, stride = into.shapes[y], over(into.strides[y], into.strides[x])
     place = bound.sites["shortcut"][0].span if "shortcut" in bound.sites else span
 
+    if type(shortcut) is Tensor and shortcut.label in library(LIBRARY).names:
+        message = f"`{shortcut.label}` is both a label and a block of the library"
+        raise Fault(message, "give the label another name", place)
+    if isinstance(callee, Written) and callee.parameters[:2] == _HANDED:
+        _require_downsampled_map(callee, into.shapes[x], shape, stride)
+
     def fill(inner: BlockBuilder) -> int:
         return runner.apply(_handed(shortcut, shape, stride, defaults), inner, 0, defaults, place)
 
@@ -61,6 +67,17 @@ def residual(
     # The body's shape is what the writer meant, so checking goes on from it.
     runner.reporter.report(fault, len(runner.reporter.trace))
     return y
+
+
+def _require_downsampled_map(shortcut: Written, entry: Shape, shape: Shape, stride: Stride) -> None:
+    """The library's shortcuts are for maps that keep their size or shrink."""
+    if shortcut.scope.parent is not BUILT_IN or (shape == entry and stride == UNIT_STRIDE):
+        return
+    if len(entry) != 3 or len(shape) != 3 or any(type(step) is not int for step in stride):
+        raise Fault(
+            f"the shortcut `{shortcut.name}` cannot take {show(entry)} to {show(shape)}",
+            "give the shortcut as a chain, such as `linear(64)` or `upsample(2) -> conv(64, 1)`",
+        )
 
 
 def _handed(shortcut: Value, shape: Shape, stride: Stride, defaults: Defaults) -> Value:

@@ -18,11 +18,13 @@ def as_text(name: str, value: object) -> str:
     """A Python value as spec text. A string is spec text already; a float is its decimal text."""
     if isinstance(value, str):
         return value
+    if hasattr(value, "tolist") and not isinstance(value, numbers.Real):  # Arrays and tensors.
+        value = value.tolist()
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, list | tuple | range):
         return f"[{', '.join(as_text(name, item) for item in value)}]"
-    if isinstance(value, numbers.Real | Decimal) and -1e300 < value < 1e300:  # type: ignore[operator]
+    if isinstance(value, numbers.Real | Decimal) and str(value)[-1].isdigit():
         return str(value)
     hint = 'for the shortcut `none`, pass the string "none"' if value is None else None
     raise SpecError(

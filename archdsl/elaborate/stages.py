@@ -13,6 +13,7 @@ from archdsl.elaborate.values import (
     POISON,
     RUNNABLE,
     Bound,
+    Layer,
     Poisoned,
     Tensor,
     Value,
@@ -52,7 +53,14 @@ class Schedule:
         value = run.evaluator.settle(called, self.span)
         if self.start is None:
             return value
-        return round_half_up(expect(value, "number", "the result of a widening rule"))
+        width = round_half_up(expect(value, "number", "the result of a widening rule"))
+        if width < 1:
+            raise Fault(
+                f"this rule takes the {self.start} channels that enter to {describe(width)} "
+                f"at block {self.done} of {self.total}",
+                span=self.span,
+            )
+        return width
 
 
 def run_schedule(run: BodyRun, node: tree.Schedule) -> None:
@@ -75,6 +83,13 @@ def run_schedule(run: BodyRun, node: tree.Schedule) -> None:
     shape = run.into.shapes[run.x]
     if shape == UNKNOWN:
         raise Poisoned
+    for braces in (n.body for n in tree.walk(node.body) if isinstance(n, tree.Call) and n.body):
+        if hidden := next((n for n in tree.walk(braces) if isinstance(n, tree.Stage)), None):
+            raise Fault(
+                "a rule cannot reach a stage inside a body that is passed to a block",
+                "move the stage out of the braces, or the rule into them",
+                hidden.label.span,
+            )
     total = _count(run, node.body, Scope(run.scope))
     if not total:
         raise Fault("there is no stage in here for the rule to act on", span=node.rule.span)
@@ -155,6 +170,16 @@ def fill_stage(run: BodyRun, node: tree.Stage, stage: BlockBuilder) -> int:
     count = _repeats(run, node, run.scope)
     unit = run.evaluator.step(node.unit, run.scope, run.defaults)
     _check_unit(run, unit, node)
+    if (
+        count > 1
+        and _strides_unasked(unit)
+        and "stride" not in run.defaults.table.get(unit.callee, {})
+    ):
+        raise Fault(
+            f"`{unit.callee.name}` strides by its kernel, but a stage gives later blocks stride 1",
+            "write the `stride` to say that you mean this, or repeat it with `for`",
+            node.unit.span,
+        )
     runner, span, x = run.runner, node.unit.span, 0
     for index in range(count):
         run.reporter.enter(
@@ -171,7 +196,8 @@ def fill_stage(run: BodyRun, node: tree.Stage, stage: BlockBuilder) -> int:
             raise Fault(
                 f"this unit has a stride of {show_pair(stride)} inside, "
                 "which a stage cannot give to its first block only",
-                "make it a block with a `stride` parameter, or stride before the stage",
+                "the whole chain is repeated; give the strided step a line of its own, "
+                "or make a block with a `stride` parameter",
                 span,
             )
         run.reporter.trace.pop()
@@ -208,9 +234,7 @@ def _numbered(run: BodyRun, unit: Value, index: int) -> Value:
         arguments.setdefault("stride", 1)
     if "index" in unit.callee.parameters and "index" not in unit.arguments:
         arguments.setdefault("index", index)
-    # A finished layer that was passed in is a chain of one, and keeps its own defaults.
-    is_chain = unit.callee.noun == "layer" and set(unit.callee.required) <= set(unit.arguments)
-    return unit.rebound(arguments, (is_chain and unit.defaults) or run.defaults)
+    return unit.rebound(arguments, run.defaults)
 
 
 def _hides_stride(unit: Value, index: int) -> bool:
@@ -225,5 +249,15 @@ def _hides_stride(unit: Value, index: int) -> bool:
         for item in (value if type(value) is tuple else [value])
     ]
     return any(
-        type(v) in RUNNABLE and (type(v) is not Bound or "stride" in v.arguments) for v in passed
+        "stride" in value.arguments or _strides_unasked(value) if type(value) is Bound else True
+        for value in passed
+        if type(value) in RUNNABLE
     )
+
+
+def _strides_unasked(value: Value) -> bool:
+    """Whether it is a layer whose stride, left unwritten, follows another option."""
+    if type(value) is not Bound or type(value.callee) is not Layer or "stride" in value.arguments:
+        return False
+    stride = value.callee.op.options.get("stride")
+    return bool(stride and stride.follows in value.arguments)

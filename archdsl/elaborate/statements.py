@@ -7,6 +7,7 @@ from typing import Any
 
 from archdsl.diagnostics import Fault, LimitFault, Span
 from archdsl.elaborate import stages
+from archdsl.elaborate.expressions import replaceable
 from archdsl.elaborate.interface import Interface
 from archdsl.elaborate.reporting import origins
 from archdsl.elaborate.scope import Scope, SharedScope
@@ -16,7 +17,6 @@ from archdsl.elaborate.values import (
     Bound,
     Defaults,
     Poisoned,
-    Site,
     Tensor,
     Value,
     Written,
@@ -37,6 +37,7 @@ class BodyRun:
         self.schedules: dict[str, stages.Schedule] = {}
         self.interface: Interface | None = None
         self._suffix = ""
+        self._around_loops: list[Scope] = []
         self._refused = False
 
     @property
@@ -44,9 +45,6 @@ class BodyRun:
         if self.interface and self.interface.outputs and not self._refused:
             return next(iter(self.interface.outputs.values()))
         return self.x
-
-    def start_network(self, is_root: bool, shape: Value, site: Site | None) -> None:
-        self.interface = Interface(is_root, shape, site)
 
     def statements(self, body: tree.Body) -> int:
         before = self.runner.replacements
@@ -148,6 +146,10 @@ class BodyRun:
             raise Fault(
                 f"`default` is for layers and blocks, but `{base.callee.name}` is a function"
             )
+        for keyword, value in node.arguments:
+            if keyword is None:
+                hint = "as in `default conv(kernel = 3)`"
+                raise Fault("`default` takes named arguments", hint, value.span)
         arguments, _ = self.evaluator.arguments(base, node.arguments, self.scope, self.defaults)
         self.defaults = self.defaults.changed(base.callee, arguments)
         # A passed call carries the defaults of the place where it was written; change those too.
@@ -158,8 +160,15 @@ class BodyRun:
 
     def _replace(self, node: tree.Replace) -> None:
         target = self.evaluator.callee(node.target, self.scope, self.defaults).callee
+        if target is not replaceable(target.name):
+            raise Fault(
+                f"only an activation or a norm can be replaced, and `{target.name}` is neither",
+                "give the block or network a parameter for it",
+                node.target.span,
+            )
         value = self.evaluator.step(node.replacement, self.scope, self.defaults)
-        self.runner.replacements += ((target, check_replacement(target, value)),)
+        earlier = len(self.runner.replacements)
+        self.runner.replacements += ((target, check_replacement(target, value), earlier),)
 
     def let_value(self, node: tree.Let, scope: Scope) -> Value:
         if node.parameters is None:
@@ -170,6 +179,12 @@ class BodyRun:
 
     def _let(self, node: tree.Let) -> None:
         self._check_new(node.name)
+        if any(node.name.text in scope.sites for scope in self._around_loops):
+            raise Fault(
+                f"`{node.name.text}` is a constant, and a loop cannot change it",
+                "work the value out from the loop's variable, under another name",
+                node.name.span,
+            )
         self.scope.names[node.name.text] = self.let_value(node, self.scope)
         self.scope.sites[node.name.text] = (node.value, self.scope)
 
@@ -193,6 +208,7 @@ class BodyRun:
 
     def _for(self, node: tree.For) -> None:
         scope, defaults, suffix = self.scope, self.defaults, self._suffix
+        self._around_loops.append(scope)
         try:
             for number, self.scope in enumerate(self.passes(node, scope), 1):  # noqa: B020
                 self._suffix = f"{suffix}_{number}" if suffix else str(number)
@@ -201,6 +217,7 @@ class BodyRun:
                 self.reporter.trace.pop()
                 self.defaults = defaults
         finally:
+            self._around_loops.pop()
             self.scope, self.defaults, self._suffix = scope, defaults, suffix
 
     def _network_interface(self, word: str) -> Interface:

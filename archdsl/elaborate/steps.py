@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from archdsl.diagnostics import Fault, Span, listed
 from archdsl.elaborate.expressions import Evaluator, replaceable
+from archdsl.elaborate.habits import refuse_written_input_channels
+from archdsl.elaborate.interface import Interface
 from archdsl.elaborate.reporting import Reporter, origins
 from archdsl.elaborate.residual import residual
-from archdsl.elaborate.scope import IDENTITY, RESIDUAL, Scope
+from archdsl.elaborate.scope import IDENTITY, NONE, RESIDUAL, Scope
 from archdsl.elaborate.values import (
     BRANCHES,
     RUNNABLE,
@@ -26,6 +28,7 @@ from archdsl.elaborate.values import (
     Written,
     describe,
     key_of,
+    not_a_step,
     whole_hint,
 )
 from archdsl.ir.builder import UNKNOWN, BlockBuilder
@@ -37,7 +40,8 @@ from archdsl.syntax import tree
 if TYPE_CHECKING:
     from archdsl.elaborate.statements import BodyRun
 
-Replacements: TypeAlias = tuple[tuple[Callee, Value], ...]
+Replacements: TypeAlias = tuple[tuple[Callee, Value, int], ...]
+"""What is replaced, by what, and how many of the replacements were in force before it."""
 _PLAIN_DATA = (bool, int, Fraction, float)
 
 
@@ -78,7 +82,7 @@ class Runner:
             if type(value) is Body:
                 run = self._run_body(self, into, x, Scope(value.scope), value.defaults)
                 return run.statements(value.syntax)
-            raise Fault(f"a layer, block or label is needed here, but this is {describe(value)}")
+            raise not_a_step(value)
         except Fault as fault:
             raise fault.at(span) from None
 
@@ -108,7 +112,7 @@ class Runner:
         callee = bound.callee
         if callee is IDENTITY:
             return x
-        if any(callee is target for target, _ in self.replacements):
+        if any(callee is target for target, _, _ in self.replacements):
             return self._replacement(bound, into, x, defaults, span)
         arguments = complete(bound, defaults)
         if type(callee) is Layer:
@@ -127,13 +131,16 @@ class Runner:
         self, bound: Bound, into: BlockBuilder, x: int, defaults: Defaults, span: Span
     ) -> int:
         before = self.replacements
-        target, value = next(pair for pair in reversed(before) if pair[0] is bound.callee)
+        target, value, earlier = next(row for row in reversed(before) if row[0] is bound.callee)
         self.replaced.add(target)
-        if type(value) is Bound:  # Options that both understand carry over, such as `init = 0`.
-            given = {**defaults.table.get(target, {}), **bound.arguments}
-            shared = {name: v for name, v in given.items() if name in value.callee.parameters}
+        given = {**defaults.table.get(target, {}), **bound.arguments}
+        takes = value.callee.parameters if type(value) is Bound else ()
+        if given.get("init", 1) != 1 and "init" not in takes:
+            raise Fault(f"this `{target.name}` sets `init`, which its replacement cannot take")
+        if type(value) is Bound:  # Options that both understand carry over.
+            shared = {name: v for name, v in given.items() if name in takes}
             value = value.rebound({**shared, **value.arguments}, defaults)
-        self.replacements = tuple([pair for pair in before if pair[0] is not target])
+        self.replacements = before[:earlier]
         try:
             return self.apply(value, into, x, defaults, span)
         finally:
@@ -161,6 +168,8 @@ class Runner:
             inputs, arguments = [self.apply(c, into, x, defaults, span) for c in chains], {}
         for name in kind.operands:
             inputs.append(self.apply(arguments[name], into, x, defaults, span))
+        if len(bound.sites) > 1 or kind.category == "norm":
+            refuse_written_input_channels(bound, into.shapes[x])
         key = (kind, key_of(arguments))
         if (op := self._ops.get(key)) is None:
             try:
@@ -183,6 +192,9 @@ class Runner:
         if (block := self._blocks.get(key)) is not None:
             self.reporter.work(len(block.outputs) // 4)
             return into.add_block(block, (x,), span)
+        if callee.required == ("body",) and type(arguments["body"]) is int:
+            hint = f"write `{callee.name} {{ … }}`; a fully connected layer is `linear`"
+            raise Fault(f"`{callee.name}` takes a body, not a number", hint)
         self.reporter.enter("in the {} `{}`", (callee.noun, callee.name), span)
         if any(type(value) is Body for value in arguments.values()) and _is_wrapper(callee):
             # Like `residual`, it only wires a body, whose layers stay with the caller's.
@@ -214,8 +226,10 @@ class Runner:
         run = self._run_body(self, into, x, Scope(parameters), defaults)
         before = self.replacements
         if callee.noun == "network":
-            run.start_network(is_root, arguments.get("input"), bound.sites.get("input"))
-            self.replacements += tuple(network_replacements(callee, arguments))
+            run.interface = Interface(is_root, arguments, bound.sites)
+            self.replacements += tuple(
+                [(*pair, len(before)) for pair in network_replacements(callee, arguments)]
+            )
         run.statements(callee.syntax.body)
         self.replacements = before
         return run
@@ -230,7 +244,7 @@ def network_replacements(network: Callee, arguments: Arguments) -> list[tuple[Ca
 
 
 def check_replacement(target: Callee, value: Value) -> Value:
-    if type(value) not in RUNNABLE:
+    if type(value) not in RUNNABLE or value is NONE.bare:
         raise Fault(
             f"`{target.name}` can be replaced by a layer or chain, not by {describe(value)}"
         )

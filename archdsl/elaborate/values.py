@@ -35,6 +35,8 @@ class Callee:
     """Anything with a name and parameters. `bare` is its value before any call."""
 
     noun = "block"
+    inputs: tuple[str, ...] = ()
+    """A network's inputs, which are arguments too."""
 
     def __init__(self, name: str, parameters: tuple[str, ...], required: tuple[str, ...]) -> None:
         self.name, self.parameters, self.required = name, parameters, required
@@ -71,6 +73,8 @@ class Written(Callee):
             self.noun = "function"
         elif syntax.is_network:
             self.noun = "network"
+            lines = [s for s in syntax.body.statements if isinstance(s, tree.Input)]
+            self.inputs = ("input", *[line.label.text for line in lines if line.label])
 
 
 class Native(Callee):
@@ -135,9 +139,14 @@ class Bound:
         """The result of calling it with these named arguments where `defaults` are in force."""
         if self.defaults is None:
             return Bound(self.callee, arguments, defaults, sites)
+        # A finished layer is a chain of one, and keeps the defaults of where it was written.
+        is_chain = self.callee.noun == "layer" and all(
+            n in self.arguments for n in self.callee.required
+        )
+        defaults = self.defaults if is_chain else self.defaults.under(defaults)
         kept = {name: site for name, site in self.sites.items() if name not in arguments}
         arguments = {**self.arguments, **arguments}
-        return Bound(self.callee, arguments, self.defaults.under(defaults), {**kept, **sites})
+        return Bound(self.callee, arguments, defaults, {**kept, **sites})
 
     def _key(self) -> Hashable:
         return (self.callee, key_of(self.arguments), self.defaults)
@@ -223,11 +232,18 @@ def describe(value: Value, depth: int = 0) -> str:
     return "a chain" if isinstance(value, Chain) else "a body"
 
 
+def not_a_step(value: Value) -> Fault:
+    hint = "leave out the quotes" if type(value) is str else None
+    return Fault(f"a layer, block or label is needed here, but this is {describe(value)}", hint)
+
+
 def expect(value: Value, kind: Literal["number", "whole", "flag", "list"], what: str) -> Value:
     """The value, if it is of this kind. `what` names its place in the message."""
     types, meaning = _KINDS[kind]
     if type(value) not in types:
         hint = whole_hint(value) if kind == "whole" else None
+        if kind == "list" and type(value) is int:
+            hint = f"`range({describe(value)})` counts from 0"
         raise Fault(f"{what} must be {meaning}, but is {describe(value)}", hint)
     return value
 

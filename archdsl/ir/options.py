@@ -64,6 +64,7 @@ Offset: TypeAlias = Annotated[int, Kind("a whole number of at least 0", _whole(0
 Flag: TypeAlias = Annotated[bool, Kind("`true` or `false`", schema.bool_schema(strict=True))]
 Real: TypeAlias = Annotated[float, Kind("a number", _real())]
 Positive: TypeAlias = Annotated[float, Kind("a number above 0", _real(gt=0))]
+Epsilon: TypeAlias = Annotated[float, Kind("a number between 0 and 1", _real(gt=0, lt=1))]
 Share: TypeAlias = Annotated[float, Kind("a number from 0 to 1", _real(ge=0, le=1))]
 Rate: TypeAlias = Annotated[float, Kind("a number of at least 0 and below 1", _real(ge=0, lt=1))]
 Sides: TypeAlias = Annotated[tuple[int, ...], SHAPE]

@@ -41,6 +41,13 @@ _WORDS = {
     "NEWLINE": "the end of the line",
 }
 _TOP_LEVEL = ("use", "let", "block", "network")
+_IN_SHAPES = ("TIMES", "COMMA", "NAME")
+_FOREIGN = {
+    "return": "a network returns its last tensor, or those that `output a, b` names",
+    "elif": "write `else if`",
+    "import": 'write `use "other.arch"`',
+    "def": "write `block name(a, b) { … }`",
+}
 _FORMS = {
     "use": 'use "other.arch"',
     "let": "let n = 3",
@@ -70,9 +77,13 @@ def stray_character(source: Source, position: int) -> Fault:
 
 def unexpected(span: Span, before: Sequence[Token], found: Token, accepted: Set[str]) -> Fault:
     """`before` holds the tokens of the statement up to the one that the parser refused."""
-    what = {"NEWLINE": "the end of the line", "$END": "the end of the text"}.get(
-        found.type, f"`{found[:40]}`"
-    )
+    what = {
+        "NEWLINE": "the end of the line",
+        "RBRACE": "the end of the body",
+        "$END": "the end of the text",
+    }.get(found.type, f"`{found[:40]}`")
+    if "BLOCK" in accepted and found in _TOP_LEVEL:
+        return Fault(f"`{found}` needs a name", f"the form is `{_FORMS[found]}`", span)
     if "BLOCK" in accepted:
         expected = listed((f"`{word}`" for word in _TOP_LEVEL), "or")
         hint = did_you_mean(found, _TOP_LEVEL) or "layers go inside `network Name { … }`"
@@ -94,16 +105,27 @@ def unexpected(span: Span, before: Sequence[Token], found: Token, accepted: Set[
 
 def _slip(span: Span, before: Sequence[Token], found: Token, accepted: Set[str]) -> str | None:
     first = str(before[0] if before else found)
-    if not before:
-        if found == "//":
+    if not before and first not in _FOREIGN:
+        if found in ("//", "/"):
             return "a comment starts with `#`"
         if found.type in ("USE", "BLOCK", "NETWORK"):
             return f"`{found}` belongs at the top level of the file; is a `}}` missing above?"
         return None
+    text = span.source.text
+    if first in _FOREIGN:
+        return _FOREIGN[first]
+    if (first == "input" and len(before) > 1) or (first == "" and found.type in _IN_SHAPES):
+        return "a shape is written `3x224x224`, or `[3, size, size]`"
     if found.type == "TIMES" and first != "stage":
         return f"repeats belong to a stage: `{_FORMS['stage']}`"
-    if span.source.text.startswith("=>", span.start):
+    if found == "{" and before[-1].type in ("TIMES", "COLON"):
+        return "join the layers with `->`, or make them a block"
+    if text.startswith(("=>", ">", "->"), span.start) and first not in ("if", "require", "let"):
         return "write `->` between layers"
+    if found == "," and "NEWLINE" in accepted and first not in _FORMS:
+        return "join layers with `->`"
+    if found.startswith("_") and before[-1].type == "NUMBER":
+        return "write the number without `_`"
     if found == "=" and len(before) == 1 and first not in _FORMS:
         return f"write `let {first} = …` for a constant, or `{first}: …` for a label"
     if found == "=" and first in ("if", "require"):
@@ -114,6 +136,8 @@ def _slip(span: Span, before: Sequence[Token], found: Token, accepted: Set[str])
         return "a list takes square brackets, as in `[3, 3]`"
     if found.type == "COMPARE" and "COMPARE" not in accepted:
         return "join comparisons with `and`"
+    if first == "network" and found == "=":
+        return "a variant has its base's arguments and none of its own: `network A = B(k = 1)`"
     if first in _FORMS:
         return f"the form is `{_FORMS[first]}`"
     if len(before) == 1 and (keyword := did_you_mean(first, _FORMS)):

@@ -84,8 +84,18 @@ def _feed(source: Source, words: list[_Word], faults: list[Fault]) -> Any:
         except UnexpectedToken:
             start, stop = _statement_around(words, position)
             accepted = parser.accepts()  # type: ignore[no-untyped-call]
-            faults.append(unexpected(word.span, words[start:position], word, accepted))
-        if start == stop or len(faults) * len(words) > 50_000 or len(faults) == limits.ERRORS:
+            span = word.span
+            if word == "}" and position:  # What is missing belongs at the end of the line before.
+                span = span._replace(
+                    start=words[position - 1].span.end, end=words[position - 1].span.end
+                )
+            faults.append(unexpected(span, words[start:position], word, accepted))
+        if (
+            (words and words[0].type == "SETTING")
+            or start == stop
+            or len(faults) * len(words) > 50_000
+            or len(faults) == limits.ERRORS
+        ):
             return None
         if stop < len(words) and words[stop].type == "NEWLINE":
             stop += 1

@@ -273,3 +273,17 @@ def test_an_error_in_a_labelled_chain_is_reported_alone():
     with pytest.raises(archdsl.SpecError) as raised:
         build("a: rleu -> b\nconv(3, 3)", "block b { relu }")
     assert [d.message for d in raised.value.diagnostics] == ["`rleu` is not defined"]
+
+
+def test_two_layers_can_trade_places():
+    assert ops(build("relu -> bn -> gelu", relu="gelu", gelu="relu")) == ["gelu", "bn", "relu"]
+
+
+def test_calling_a_finished_layer_again_changes_nothing():
+    net = build("let c = conv(4, 1)\ndefault conv(bias = false)\nc -> c()")
+    assert options(net, "bias") == [True, True]
+
+
+def test_a_named_input_is_an_argument():
+    net = build("input depth: 1x8x8\nconcat(identity, depth)", input="3x4x4", depth=(2, 4, 4))
+    assert net.output_shape == (5, 4, 4)

@@ -3,7 +3,7 @@
 from archdsl.ir.code import Code, Value, call, option
 from archdsl.ir.op import Op
 from archdsl.ir.ops.windows import require_groups
-from archdsl.ir.options import Count, Flag, Positive, Real, Share
+from archdsl.ir.options import Count, Epsilon, Flag, Positive, Real, Share
 from archdsl.ir.shapes import Shape, VanishedFault, require_rank, show
 
 
@@ -29,7 +29,7 @@ class BatchNorm(_Affine):
 
     name = "bn"
 
-    eps: Positive = 1e-5
+    eps: Epsilon = 1e-5
     momentum: Share = 0.1
     init: Real = 1.0
 
@@ -52,7 +52,7 @@ class GroupNorm(_Affine):
     name = "group_norm"
 
     groups: Count = 32
-    eps: Positive = 1e-5
+    eps: Epsilon = 1e-5
     init: Real = 1.0
 
     def infer(self, *inputs: Shape) -> Shape:
@@ -74,7 +74,7 @@ class LayerNorm(_Affine):
 
     name = "layer_norm"
 
-    eps: Positive = 1e-5
+    eps: Epsilon = 1e-5
     init: Real = 1.0
 
     def infer(self, *inputs: Shape) -> Shape:
@@ -96,7 +96,7 @@ class InstanceNorm(_Affine):
 
     name = "instance_norm"
 
-    eps: Positive = 1e-5
+    eps: Epsilon = 1e-5
     affine: Flag = True
     init: Real = 1.0
 
