@@ -66,8 +66,9 @@ def complete(names: Names, source: Source, offset: int) -> Offers:
     if bracket.before.start in own.declared:  # A new parameter is being named.
         return Offers(here, [])
     given = {w.text for w in bracket.children if w.after.text == "=" and w.start != here.start}
-    arguments = [symbol for symbol in names.arguments(source, bracket) if symbol.name not in given]
-    return Offers(here, values, tuple(arguments))
+    filled = _position(source, names.callee(source, bracket), bracket, offset)
+    left = names.arguments(source, bracket)[filled:]
+    return Offers(here, values, tuple(symbol for symbol in left if symbol.name not in given))
 
 
 def call_at(names: Names, source: Source, offset: int) -> tuple[Symbol, Symbol | None] | None:
@@ -81,16 +82,24 @@ def call_at(names: Names, source: Source, offset: int) -> tuple[Symbol, Symbol |
 
 
 def _parameter(source: Source, callee: Symbol, bracket: Word, offset: int) -> Symbol | None:
+    *_, current = _argument_starts(bracket, offset)
+    if current.after.text == "=":
+        return next((p for p in callee.parameters if p.name == current.text), None)
+    position = _position(source, callee, bracket, offset)
+    return None if position is None else next(iter(callee.parameters[position:]), None)
+
+
+def _argument_starts(bracket: Word, offset: int) -> list[Word]:
     commas = [word for word in bracket.children if word.text == "," and word.start < offset]
-    starts = [word.after for word in (bracket, *commas)]
-    if starts[-1].after.text == "=":
-        return next((p for p in callee.parameters if p.name == starts[-1].text), None)
-    # Behind an alias or a body in braces, some parameters are bound and the count is off.
-    is_direct = callee.name == bracket.before.text
+    return [word.after for word in (bracket, *commas)]
+
+
+def _position(source: Source, callee: Symbol | None, bracket: Word, offset: int) -> int | None:
+    """The parameters filled in order before the cursor. An alias or a body makes that unknown."""
+    is_direct = callee is not None and callee.name == bracket.before.text
     if not is_direct or outline(source).words.last_from(bracket.reach).after.text == "{":
         return None
-    position = sum(word.after.text != "=" for word in starts[:-1])
-    return next(iter(callee.parameters[position:]), None)
+    return sum(word.after.text != "=" for word in _argument_starts(bracket, offset)[:-1])
 
 
 def _enclosing(before: Word) -> Word | None:

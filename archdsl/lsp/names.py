@@ -23,7 +23,7 @@ class Names:
         self._brought: dict[Span, tuple[Source, ...]] = {}
 
     def brought_by(self, use: Span) -> tuple[Source, ...]:
-        """The file that a `use` line names, then those that it uses. None if one does not parse."""
+        """The file that a `use` line names, then those that it uses; empty if one is broken."""
         if use not in self._brought:
             try:
                 sources = link(use.source._replace(text=use.text), self.unsaved).sources[1:]

@@ -7,11 +7,10 @@ is verified on every call, and formatting it again changes nothing.
 
 from __future__ import annotations
 
-import io
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from archdsl import files
+from archdsl import limits
 from archdsl.diagnostics import ArchError, Source
 from archdsl.syntax.parser import lex, parse_file
 from archdsl.syntax.tokens import CLOSERS, refine, span_of
@@ -52,8 +51,17 @@ def format_source(source: Source) -> str:
     _space(words)
     text = _render(words)
 
-    # Read back as a file would be, so that a result past the size limit is refused too.
-    result = files.read_stream(io.BytesIO(text.encode("utf-8", "replace")), source.name)
+    # The line ends count twice, because the file may be saved with CRLF.
+    if (
+        text != source.text
+        and len(text.encode("utf-8", "replace")) + text.count("\n") > limits.FILE_BYTES
+    ):
+        raise ArchError(
+            f"formatting would take `{source.name}` "
+            f"over the limit of {limits.FILE_BYTES // 1024} KiB",
+            "move some of its blocks to another file, and `use` that",
+        )
+    result = source._replace(text=text)
     parse_file(result)
     if _content(_words(result)) != expected:
         raise ArchError(

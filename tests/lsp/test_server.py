@@ -358,7 +358,7 @@ async def test_definition_in_other_files(edit, folder):
         ("relu -> ‸", "conv halve stem", "stage same wide"),
         ("relu ->\n co‸", "conv", "stage"),
         ("conv(‸", "width= kernel= stride= wide floor true stem", "stage features="),
-        ("conv(8, stride = 2,\n  ke‸", "kernel=", "stride="),
+        ("conv(8, stride = 2,\n  ke‸", "kernel=", "stride= width="),
         ("conv(8, padding = ‸", "same valid", "kernel="),
         ("conv(max(1, 2), ‸) $ ]", "kernel=", ""),
         ("concat(relu -> linear(‸", "features=", "a="),

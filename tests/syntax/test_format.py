@@ -198,5 +198,5 @@ def test_a_result_with_other_content_is_refused(monkeypatch, damaged):
 
 def test_a_result_too_large_to_read_is_refused():
     padding = "#" * (limits.FILE_BYTES - len("\nlet a=1"))
-    with pytest.raises(SpecError, match="over the limit"):
+    with pytest.raises(ArchError, match=r"would take .* over the limit"):
         fmt(padding + "\nlet a=1")
