@@ -109,7 +109,8 @@ BODY_KEYWORDS = {"let": FILE_KEYWORDS["let"]} | _symbols(
         "argument `rule(k, n)`, with k counted from 1.",
         "default conv(bias = false)": "Changes the defaults of a layer or block for the rest of "
         "this body and all that it calls.",
-        "replace relu = gelu": "Swaps a layer for the rest of this body and all that it runs.",
+        "replace relu = gelu": "Swaps an activation or a norm for the rest of this body and all "
+        "that it runs.",
         'require condition, "message"': "Refuses the spec with this message unless the condition "
         "holds.",
         "if condition { … } else { … }": "Decided at compile time; it opens no scope. "
