@@ -91,7 +91,7 @@ def draw_profile(
 
     _require("format of a profile", format, PROFILE_FORMATS)
     _require("theme", theme, list(THEMES))
-    return _written(plot(graphs), format, theme, TITLE)
+    return _written(plot(graphs, theme == "print"), format, theme, TITLE)
 
 
 def _written(drawing: Drawing, format: str, theme: str, title: str) -> str | bytes:

@@ -24,6 +24,8 @@ _PADDING = 8.0
 _JOINT = 9.0
 _TAG = 15.0
 _MOST_TAGS = 4
+_LEAST_CARD = 180.0
+"""With room for a longer count, so that a deeper network has a figure of the same size."""
 _NOTE_WIDTH = 225.0
 
 
@@ -39,9 +41,9 @@ def natural_width(box: Box) -> float:
         return 2 * _JOINT
     title = text_width(box.title, _NORMAL, True) + text_width(box.aside, SMALL)
     if box.form == "port":
-        return title + (_PADDING if box.title and box.aside else 0) + 2 * _PADDING * bool(title)
+        return title + (_PADDING + 3 if box.title and box.aside else 0) + 2 * _PADDING * bool(title)
     rows = max(_row_width(row) for row in box.rows)
-    return max(rows, title + 2 * _PADDING) + 2 * _INSET if box.form == "card" else rows
+    return max(rows, title + 2 * _PADDING, _LEAST_CARD) + 2 * _INSET if box.form == "card" else rows
 
 
 def paint(box: Box, width: float) -> Painted:
@@ -118,7 +120,7 @@ def _tag_width(tag: str) -> float:
 def _row_width(row: Row) -> float:
     cells = sum(map(_cell_width, row.cells)) + sum(_tag_width(tag) + 3 for tag in _tags(row))
     notes = [text_width(line, SMALL) + 8 for line in filled(row.notes, _NOTE_WIDTH, SMALL, " · ")]
-    return max([cells + _times_width(row), *notes, 150 * (row.dense or bool(row.widths))])
+    return max([cells + _times_width(row), *notes, _LEAST_CARD * (row.dense or bool(row.widths))])
 
 
 def tag_badge(tag: str, fill: str, ink: str) -> Drawing:

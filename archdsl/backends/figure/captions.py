@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from itertools import combinations, groupby, pairwise
+from itertools import combinations, groupby
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -137,17 +137,20 @@ def variable(name: str) -> str:
     return "k" if name == "kernel" else clipped(name)
 
 
-def progression(name: str, values: Sequence[Any]) -> str | None:
-    """An argument's values in the blocks of a stage, or None if there is nothing to say."""
+def progression(name: str, values: Sequence[Any], overall: str = "") -> str | None:
+    """An argument's values in the blocks of a stage, or None if there is nothing to say.
+
+    `overall` is the pace that it keeps across all stages, which one stage may be too short to show.
+    """
     runs = [value for value, _ in groupby(values)]
     if all(value is False or value is None for value in runs) or (name, runs) == ("stride", [1]):
         return None
     if len(runs) == 1 and runs[0] is True:
         return variable(name)
-    return f"{variable(name)} = {_course(values, runs)}"
+    return f"{variable(name)} = {_course(values, runs, overall)}"
 
 
-def _course(values: Sequence[Any], runs: list[Any]) -> str:
+def _course(values: Sequence[Any], runs: list[Any], overall: str) -> str:
     if len(runs) == 1 or (len(runs) == 2 and values[1] == values[-1] and runs[1] in (1, False)):
         return ", then ".join(map(_value, runs))
     if len(values) == 2:
@@ -156,19 +159,22 @@ def _course(values: Sequence[Any], runs: list[Any]) -> str:
         return ", ".join(map(_value, runs[:_LISTED])) + ", …" * (len(values) > _LISTED)
     if runs not in (sorted(runs), sorted(runs, reverse=True)):
         return ", ".join(map(number, values)) if len(values) <= 2 * _LISTED else spread(values)
-    return f"{number(values[0])} → {number(values[-1])}{pace(values)}"
+    return f"{number(values[0])} → {number(values[-1])}{overall or pace(values)}"
 
 
 def pace(values: Sequence[Number]) -> str:
-    """`, +5 a block` or `, ×1.06 a block`, if the whole numbers keep to that up to rounding."""
-    if not all(isinstance(value, int) and 0 < value < 10**15 for value in values):
+    """`, +5 a block` or `, ×1.06 a block`, if whole numbers keep to that up to rounding."""
+    if len(values) < 2 or not all(isinstance(v, int) and 0 < v < 10**15 for v in values):
         return ""
-    count = len(values) - 1
-    step, factor = (values[-1] - values[0]) / count, (values[-1] / values[0]) ** (1 / count)
-    if all(abs(values[0] + i * step - value) <= 1 for i, value in enumerate(values)):
-        return f", {'+' if step > 0 else '−'}{number(round(abs(step), 2))} a block"
-    if all(abs(a * factor - b) <= 1 + factor for a, b in pairwise(values)):
-        return f", ×{factor:.{3 if abs(factor - 1) < 0.1 else 2}f} a block"
+    first, last, count = float(values[0]), float(values[-1]), len(values) - 1
+    step, factor = (last - first) / count, (last / first) ** (1 / count)
+    added = max(abs(first + i * step - value) for i, value in enumerate(values))
+    multiplied = max(abs(first * factor**i - value) for i, value in enumerate(values))
+    if added <= min(1, multiplied):
+        return f", {'+' if step > 0 else '−'}{number(round(abs(step), 2) or abs(step))} a block"
+    # The first value's rounding grows with the rest.
+    if multiplied <= 1 + max(last / first, 1) / 2:
+        return f", ×{factor:.{3 if abs(factor - 1) < 0.02 else 2}f} a block"
     return ""
 
 

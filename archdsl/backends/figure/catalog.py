@@ -13,7 +13,7 @@ from itertools import groupby
 
 from archdsl.backends.figure import captions
 from archdsl.backends.figure.captions import CHANNELS, NO_VARIABLES, Number, Variables
-from archdsl.backends.figure.diagram import Cell, Diagram, Family, Panel, Row
+from archdsl.backends.figure.diagram import Cell, Diagram, Panel, Row
 from archdsl.backends.figure.flow import Flow, Step, inner_steps, is_straight
 from archdsl.backends.figure.gather import gather, layer_row
 from archdsl.backends.figure.marks import clipped
@@ -116,11 +116,9 @@ class Catalog:
         steps = [unit.flow[i] for unit in units for i in self._wirings[unit].choices]
         return list(dict.fromkeys(captions.caption([step]) for step in steps))
 
-    def families(self) -> list[Family]:
-        return [
-            Family(clipped(name), [self._panel(w, list(family.values())) for w in family.values()])
-            for name, family in self._families.items()
-        ]
+    def panels(self) -> list[Panel]:
+        families = [list(family.values()) for family in self._families.values()]
+        return [self._panel(wiring, family) for family in families for wiring in family]
 
     def _panel(self, wiring: _Wiring, family: list[_Wiring]) -> Panel:
         units = wiring.units
@@ -130,13 +128,18 @@ class Catalog:
             flow, lambda i: self.rows([unit.flow[i] for unit in units], variables), tails=False
         )
         usage = _usage(wiring, family) if len(family) > 1 else ""
-        return Panel(wiring.tag, usage, _with_ends(diagram, units, variables))
+        if usage and units[0].name in wiring.places:  # In a recursion, the place says nothing.
+            ends = [f"{n} = {captions.spread(v)}" for n, v in variables.items() if n != CHANNELS]
+            usage = ", ".join(ends) or usage
+        return Panel(
+            wiring.tag, clipped(units[0].name), usage, _with_ends(diagram, units, variables)
+        )
 
 
 def _is_written_out(run: Run) -> bool:
     """Whether a stage is simple enough to show its layers in place of a panel."""
     first = run.units[0]
-    if not run.staged or not all(
+    if not (run.stage or run.folded) or not all(
         is_straight(unit.flow)
         and len(unit.flow) == len(first.flow)
         and all(isinstance(step.target, Op) for step in inner_steps(unit.flow))

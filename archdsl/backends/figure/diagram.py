@@ -68,21 +68,17 @@ class Panel(NamedTuple):
     """One wiring of a block. `usage` says where it occurs, if the block has others."""
 
     tag: str
+    name: str
     usage: str
     diagram: Diagram
-
-
-class Family(NamedTuple):
-    name: str
-    panels: list[Panel]
 
 
 class Figure(NamedTuple):
     title: str
     subtitle: str
     backbone: Diagram
-    families: list[Family]
+    panels: list[Panel]
 
     @property
     def diagrams(self) -> list[Diagram]:
-        return [self.backbone, *(p.diagram for f in self.families for p in f.panels)]
+        return [self.backbone, *(panel.diagram for panel in self.panels)]

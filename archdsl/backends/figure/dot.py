@@ -31,14 +31,13 @@ def to_dot(figure: Figure, theme: Theme, sideways: bool) -> str:
         edge_attr={**font, "color": theme["wire"], "fontsize": "11", "arrowsize": "0.6"},
     )
     _add(graph, figure.backbone, "n", theme)
-    for family in figure.families:
-        for panel in family.panels:
-            cluster = graphviz.Digraph(f"cluster_{panel.tag}")
-            usage = f"<BR/>{_text(panel.usage)}" * bool(panel.usage)
-            label = f"<<B>({panel.tag}) {_text(family.name)}</B>{usage}>"
-            cluster.attr(label=label, style="rounded", color=theme["edge"])
-            _add(cluster, panel.diagram, f"{panel.tag}_", theme)
-            graph.subgraph(cluster)
+    for panel in figure.panels:
+        cluster = graphviz.Digraph(f"cluster_{panel.tag}")
+        usage = f"<BR/>{_text(panel.usage)}" * bool(panel.usage)
+        label = f"<<B>({panel.tag}) {_text(panel.name)}</B>{usage}>"
+        cluster.attr(label=label, style="rounded", color=theme["edge"])
+        _add(cluster, panel.diagram, f"{panel.tag}_", theme)
+        graph.subgraph(cluster)
     return str(graph.source)
 
 

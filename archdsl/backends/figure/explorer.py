@@ -81,7 +81,7 @@ class _Pages:
     def add(self, flow: Flow) -> int:
         self._steps += len(flow)
         views.require_drawable(self._name, self._steps, "among its distinct blocks")
-        flow = [s._replace(owner=s.path) if isinstance(s.target, Block) else s for s in flow]
+        flow = [_alone(step) if isinstance(step.target, Block) else step for step in flow]
 
         def rows(i: int) -> list[Row]:
             if isinstance(flow[i].target, Op):
@@ -131,6 +131,11 @@ class _Pages:
         facts |= {"input": show(step.entry), "output": show(step.shape)}
         facts |= {"parameters": f"{step.params:,}", "MACs": f"{step.macs:,}"}
         return facts | (self._source(step.span) if step.span else {})
+
+
+def _alone(step: Step) -> Step:
+    """A block that can be opened gets a card to itself."""
+    return step._replace(owner=f"block {step.path}" if step.path.isdigit() else step.path)
 
 
 def _source(span: Span) -> dict[str, str]:

@@ -5,7 +5,7 @@ Steps are in running order: the block's inputs, its layers and closed blocks, th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from archdsl.diagnostics import Span
@@ -43,6 +43,9 @@ class Step(NamedTuple):
     params: int = 0
     macs: int = 0
     span: Span | None = None
+
+    def renumbered(self, moved: Mapping[int, int]) -> Step:
+        return self._replace(inputs=tuple([Link(moved[i], style) for i, style in self.inputs]))
 
     @property
     def is_merge(self) -> bool:

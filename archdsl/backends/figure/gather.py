@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from archdsl.analysis.units import short
 from archdsl.backends.figure.captions import caption, kind_of
@@ -22,6 +22,7 @@ _JOINTS: dict[type, str] = {Add: "+", Mul: "×"}
 _CELLS_IN_ROW = 4
 _STEPS_IN_STACK = 7
 _MAIN_STEPS_IN_CARD = 8
+_LARGEST_FAN = 400
 
 
 def layer_row(steps: Sequence[Step], index: int | None = None, text: str = "") -> Row:
@@ -64,35 +65,38 @@ def gather(
         key=lambda group: group[-1],
     )
     home = {i: number for number, group in enumerate(groups) for i in group}
-    last_of = {step.owner: i for i, step in enumerate(flow) if not _is_joint(step)}
+    forms = [_bare_form(flow, group) for group in groups]
+    headed = {flow[group[-1]].owner: n for n, group in enumerate(groups) if forms[n] == "stack"}
     totals: Counter[str] = Counter()
     for step in flow:
         totals[step.owner] += step.params
     boxes, wires = [], []
-    for number, group in enumerate(groups):
+    for number, (group, form) in enumerate(zip(groups, forms, strict=True)):
         first, last = flow[group[0]], flow[group[-1]]
-        box = Box("stack", band=bands[group[0]], step=group[-1], fan=_is_fan(flow, group[0]))
         rows: list[Row] = []
         for i in group:
-            for source, style in flow[i].inputs:
-                if home[source] != number:
-                    aside = len(group) > 1 and (i != group[0] or source < max(first.inputs).step)
-                    row = len(packed(rows, cards)) if aside else None
-                    wires.append(Wire(home[source], number, style, row))
-            rows += describe(i) if flow[i].target is not None else []
-        if first.target is None:
-            name = clipped(first.path)
-            box = box._replace(form="port", title=name, aside=show(first.shape) if tails else "")
-        elif len(group) == 1 and _is_joint(first):
-            box = box._replace(form="joint", title=_JOINTS[type(first.target)])
-        else:
-            box = box._replace(rows=packed(rows, cards))
-            if cards and last.owner and home[last_of.get(last.owner, 0)] == number:
-                box = _card(box, last.owner, totals[last.owner])
-            elif cards and not last.owner and (params := sum(flow[i].params for i in group)):
-                box = _card(box, next(flow[i].path for i in group if flow[i].params), params)
-        boxes.append(box._replace(tail=show(last.shape) if tails and box.form != "port" else ""))
+            rows += describe(i) if form == "stack" else []
+            row = len(packed(rows, cards)) - 1 if flow[i].is_merge and len(group) > 1 else None
+            links = [link for link in flow[i].inputs if home[link.step] != number]
+            wires += [Wire(home[source], number, style, row) for source, style in links]
+        shape = show(last.shape) * tails
+        box = Box(form, packed(rows, cards), tail=shape, band=bands[group[0]], step=group[-1])
+        if form == "port":
+            box = box._replace(title=clipped(first.path), aside=shape, tail="")
+        elif form == "joint":
+            box = box._replace(title=_JOINTS[type(first.target)])
+        elif cards and last.owner and headed[last.owner] == number:
+            box = _card(box, last.owner, totals[last.owner])
+        elif cards and not last.owner and (params := sum(flow[i].params for i in group)):
+            box = _card(box, next(flow[i].path for i in group if flow[i].params), params)
+        boxes.append(box._replace(fan=_is_fan(flow, group[0])))
     return _without_echoes(Diagram(boxes, wires))
+
+
+def _bare_form(flow: Flow, group: list[int]) -> Literal["port", "joint", "stack"]:
+    if flow[group[0]].target is None:
+        return "port"
+    return "joint" if len(group) == 1 and _is_joint(flow[group[0]]) else "stack"
 
 
 def _card(box: Box, title: str, params: int) -> Box:
@@ -122,7 +126,7 @@ def _chains(flow: Flow, cards: bool, bands: list[str]) -> Iterator[list[int]]:
                 joins &= not (_is_fan(flow, i) or _is_fan(flow, link.step))
             else:
                 joins = _is_layer(before) and _is_layer(step) and not (cards and before.owner)
-                joins &= before.inputs[:1] == () or before.inputs[0].style == link.style
+                joins = joins and before.inputs[0].style == link.style
         chains[i] = chains.pop(link.step) if link and joins else []
         chains[i].append(i)
     yield from chains.values()
@@ -159,7 +163,11 @@ def _is_fan(flow: Flow, index: int) -> bool:
     waiting = set(ends)
     while len(waiting) > 1:
         start = max(waiting)
-        if not flow[start].inputs or flow[start].owner != step.owner or index - start > 400:
+        if (
+            not flow[start].inputs
+            or flow[start].owner != step.owner
+            or index - start > _LARGEST_FAN
+        ):
             return False
         waiting.remove(start)
         waiting.update(link.step for link in flow[start].inputs)
@@ -167,11 +175,12 @@ def _is_fan(flow: Flow, index: int) -> bool:
 
 
 def _without_echoes(diagram: Diagram) -> Diagram:
-    """Drops a shape that the next box repeats: an output's, or that of a sum's operand."""
+    """Drops a shape that the next box repeats: an output, a sum, or a norm or activation."""
     boxes, readers = diagram.boxes, Counter(wire.source for wire in diagram.wires)
     for source, target, _, _ in diagram.wires:
         after = boxes[target]
         echoed = after.form == "port" or (after.form == "joint" and after.title == "+")
+        echoed |= after.form == "stack" and all(c.minor for r in after.rows for c in r.cells)
         if echoed and readers[source] == 1:
             boxes[source] = boxes[source]._replace(tail="")
     return diagram

@@ -18,6 +18,7 @@ _TAIL_HEIGHT = 14.0
 _GAP = 15.0
 _FIRST_TRACK, _TRACK, _LAST_TRACK = 9.0, 8.0, 15.0
 _SHORTEST_ENTRY = 12.0
+_BORDER = 6.0
 
 
 class Placed(NamedTuple):
@@ -70,12 +71,17 @@ def lay_out(diagram: Diagram, sideways: bool) -> Layout:
     for rank, (_, along), tail in zip(strands.ranks, sizes, tails, strict=True):
         before[rank] = max(before[rank], along / 2)
         after[rank] = max(after[rank], along / 2 + tail[1])
+    borders = {
+        strands.ranks[wire.source]
+        for wire in diagram.wires
+        if diagram.boxes[wire.source].band != diagram.boxes[wire.target].band
+    }
     ranks, start = [], 0.0
     for rank in range(count):
         near = [spread.outline.get(2 * rank + i, (0, 0)) for i in (-1, 0, 1)]
-        end = start + before[rank] + after[rank]
+        end = start + before[rank] + after[rank] + _BORDER * (rank in borders)
         ranks.append(Rank(start, end, min(n[0] for n in near), max(n[1] for n in near)))
-        start = end + router.gap(rank, after[rank] > before[rank])
+        start = end + router.gap(rank, after[rank] > before[rank] and rank not in borders)
     placed = [
         Placed(drawing, axis, ranks[rank].start + before[rank] - along / 2, across, along, rank)
         for (drawing, _), axis, rank, (across, along) in zip(
@@ -107,9 +113,9 @@ class _Router:
         sizes: list[Point],
     ) -> None:
         self._wires, self._ranks, self._spread = diagram.wires, ranks, spread
-        taken: dict[int, list[tuple[float, float, int]]] = {}
+        taken: dict[int, dict[int, Point]] = {}
         for box, (axis, (left, right)) in enumerate(zip(spread.boxes, reaches, strict=True)):
-            taken.setdefault(ranks[box], []).append((axis - left, axis + right, box))
+            taken.setdefault(ranks[box], {})[box] = (axis - left, axis + right)
         self._from_side: set[int] = set()
         turns: dict[tuple[int, bool, int], set[float]] = {}
         for i, (wire, lane) in enumerate(zip(diagram.wires, spread.wires, strict=True)):
@@ -123,10 +129,10 @@ class _Router:
             if (
                 spread.beside[i]
                 and high - low >= sizes[wire.target][0] / 2 + _SHORTEST_ENTRY
-                and all(box == wire.target or b < low or a > high for a, b, box in row)
+                and all(box == wire.target or b < low or a > high for box, (a, b) in row.items())
             ):
                 self._from_side.add(i)
-                row.append((low, high, wire.target))
+                row[wire.target] = (min(low, row[wire.target][0]), max(high, row[wire.target][1]))
             else:
                 turns.setdefault((ranks[wire.target] - 1, True, wire.target), {target}).add(lane)
         self._track: dict[tuple[bool, int], int] = {}

@@ -7,25 +7,26 @@ compact. No page is more than three times as long as it is wide.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from math import ceil, sqrt
 from typing import NamedTuple
 
-from archdsl.backends.figure.boxes import SMALL, tag_badge
-from archdsl.backends.figure.diagram import Family, Figure, Panel
-from archdsl.backends.figure.marks import Drawing, Line, Mark, Point, Rect, Text, filled, text_width
+from archdsl.backends.figure.boxes import SMALL
+from archdsl.backends.figure.diagram import Figure
+from archdsl.backends.figure.marks import Drawing, Line, Mark, Point, Rect, Text, text_width
 from archdsl.backends.figure.painter import Painter
+from archdsl.backends.figure.panels import Grid, grids, in_rows
 from archdsl.backends.figure.themes import KINDS
 from archdsl.backends.figure.ushape import u_shape
 
 MARGIN = 20.0
 HEADING = 52.0
 _GAP = 28.0
-_INSET = 12.0
+_LEGEND_GAP = 16.0
 _LEGEND_LINE = 19.0
 _PAGE = 1440.0
 """What a backbone may take of a 1,600 px page."""
 _MOST_ASPECT = 2.9
-_TRIES = 20
 
 
 class _Choice(NamedTuple):
@@ -33,16 +34,16 @@ class _Choice(NamedTuple):
 
     columns: int
     size: Point
-    panels: Drawing
+    grid: Grid
     beneath: bool
 
     @property
     def whole(self) -> Point:
-        (width, height), panels = self.size, self.panels
-        gap = _GAP * bool(panels.marks)
+        (width, height), grid = self.size, self.grid
+        gap = _GAP * bool(grid.rows)
         if self.beneath:
-            return (max(width, panels.width), height + gap + panels.height)
-        return (width + gap + panels.width, max(height, panels.height))
+            return (max(width, grid.width), height + gap + grid.height)
+        return (width + gap + grid.width, max(height, grid.height))
 
     def cost(self, sideways: bool) -> float:
         """Compact is best, but an unbroken backbone is worth some room."""
@@ -56,49 +57,32 @@ class _Choice(NamedTuple):
 def compose(figure: Figure, sideways: bool) -> Drawing:
     painter = Painter(figure.backbone, sideways)
     bent = None if sideways else u_shape(figure.backbone)
-    sizes = {count: painter.size(count) for count in _column_counts(painter)}
+    sizes = {count: painter.size(count) for count in painter.column_counts()}
     if bent and bent.height <= _PAGE:
         sizes = {0: (bent.width, bent.height)}
     choices = (
-        _Choice(count, size, panels, beneath)
-        for panels in _arrangements(figure.families, sideways)
+        _Choice(count, size, grid, beneath)
+        for grid in grids(figure.panels, sideways, _PAGE)
         for count, size in sizes.items()
         for beneath in (False, True)
     )
     best = min(choices, key=lambda choice: choice.cost(sideways))
     backbone = bent if bent and not best.columns else painter.paint(best.columns)
-    (width, height), panels = best.whole, best.panels
+    width, height = best.whole
     if best.beneath:
         backbone = backbone.at((width - backbone.width) / 2, 0)
-        panels = panels.at((width - panels.width) / 2, height - panels.height)
+        panels = best.grid.paint(width).at(0, height - best.grid.height)
     else:
-        panels = panels.at(width - panels.width, 0)
+        panels = best.grid.paint(best.grid.width).at(width - best.grid.width, 0)
     body = Drawing(width, height, [backbone, panels])
     return framed(figure.title, figure.subtitle, body, list(_legend_entries(figure)))
-
-
-def _arrangements(families: Sequence[Family], sideways: bool) -> Iterator[Drawing]:
-    """All the panels, in rows of one width after another."""
-    drawn = [[_panel(panel, sideways) for panel in family.panels] for family in families]
-    least = max([panel.width for panels in drawn for panel in panels], default=0) + 2 * _INSET
-    area = sum(panel.width * panel.height for panels in drawn for panel in panels)
-    most = max(_PAGE, 2 * sqrt(area), least)
-    for i in range(_TRIES if families else 1):
-        room = least + 1 + (most - least) * i / (_TRIES - 1)
-        yield _shelved([_family(*pair, room) for pair in zip(families, drawn, strict=True)], room)
-
-
-def _column_counts(painter: Painter) -> list[int]:
-    across = painter.turned(painter.size(1))[0] + 2 * _GAP
-    square = sqrt(painter.length / across)
-    return sorted({1, 2, *(max(1, round(square * k)) for k in (0.7, 0.85, 1, 1.15, 1.3))})
 
 
 def framed(title: str, subtitle: str, body: Drawing, entries: Sequence[Drawing]) -> Drawing:
     """The body under a heading and above a legend, within the page's margins."""
     width = max(body.width, text_width(title, 18, True), text_width(subtitle, 12), 300)
     width = max([width, (body.height + 170) / _MOST_ASPECT, *(entry.width for entry in entries)])
-    legend = _shelved(entries, width, (16, 0))
+    legend = _legend(entries, width)
     height = HEADING + body.height + (18 + legend.height) * bool(entries)
     height = max(height, (width + 2 * MARGIN) / _MOST_ASPECT - 2 * MARGIN)
     marks: list[Mark | Drawing] = [
@@ -111,49 +95,13 @@ def framed(title: str, subtitle: str, body: Drawing, entries: Sequence[Drawing])
     return Drawing(ceil(width + 2 * MARGIN), ceil(height + 2 * MARGIN), [content])
 
 
-def _shelved(items: Sequence[Drawing], room: float, gap: Point = (14, 14)) -> Drawing:
-    """Drawings from left to right, in rows no wider than `room`."""
-    placed = []
-    x = y = width = height = 0.0
-    for item in items:
-        if x and x + item.width > room:
-            x, y = 0, height + gap[1]
-        placed.append(item.at(x, y))
-        width, height = max(width, x + item.width), max(height, y + item.height)
-        x += item.width + gap[0]
-    return Drawing(width, height, placed)
-
-
-def _panel(panel: Panel, sideways: bool) -> Drawing:
-    painter = Painter(panel.diagram, sideways)
-    long = painter.length > _PAGE
-    body = painter.paint(
-        min(_column_counts(painter), key=lambda n: max(painter.size(n))) if long else 1
-    )
-    if not panel.usage:
-        return body
-    badge = tag_badge(panel.tag, "block", "on_block")
-    left = badge.width + 5
-    lines = filled(panel.usage.split(" "), max(body.width, 150) - left, SMALL)
-    width = max([body.width, *(left + text_width(line, SMALL) for line in lines)])
-    top = 14 * max(len(lines), 1 if sideways else 2) + 6
-    texts = [Text(left, 7 + 14 * i, line, SMALL, "muted") for i, line in enumerate(lines)]
-    return Drawing(width, top + body.height, [badge, *texts, body.at(0, top)])
-
-
-def _family(family: Family, panels: Sequence[Drawing], room: float) -> Drawing:
-    body = _shelved(panels, room - 2 * _INSET, (_GAP, 18))
-    badges = [tag_badge(family.panels[0].tag, "block", "on_block")] * (len(panels) == 1)
-    left = _INSET + sum(badge.width + 6 for badge in badges)
-    width = max(body.width + _INSET, left + text_width(family.name, 13, True)) + _INSET
-    height = 34 + body.height + _INSET
-    marks: list[Mark | Drawing] = [
-        Rect(0, 0, width, height, "paper", "edge", 6),
-        *(badge.at(_INSET, 9.5) for badge in badges),
-        Text(left, 17, family.name, 13, bold=True),
-        body.at((width - body.width) / 2, 34),
-    ]
-    return Drawing(width, height, marks)
+def _legend(entries: Sequence[Drawing], width: float) -> Drawing:
+    rows = in_rows([entry.width for entry in entries], width, _LEGEND_GAP)
+    marks = []
+    for line, row in enumerate(rows):
+        lefts = accumulate([entries[i].width + _LEGEND_GAP for i in row], initial=0.0)
+        marks += [entries[i].at(x, line * _LEGEND_LINE) for i, x in zip(row, lefts, strict=False)]
+    return Drawing(width, len(rows) * _LEGEND_LINE, marks)
 
 
 def legend_entry(sample: Mark, reach: float, text: str, size: float = SMALL) -> Drawing:

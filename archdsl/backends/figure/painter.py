@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from itertools import groupby, pairwise
+from math import sqrt
 from typing import NamedTuple
 
 from archdsl.backends.figure.boxes import SMALL
@@ -88,6 +89,11 @@ class Painter:
             left = right + 2 * _MARGIN + _LANE * (len(lanes) - 1)
         return columns, (columns[-1].right, longest)
 
+    def column_counts(self) -> list[int]:
+        """The counts worth trying: few, and those that come near a square."""
+        square = sqrt(self.length / (self._columns(1)[1][0] + 3 * _MARGIN))
+        return sorted({1, 2, *(max(1, round(square * k)) for k in (0.7, 0.85, 1, 1.15, 1.3))})
+
     def size(self, count: int) -> Point:
         return self.turned(self._columns(count)[1])
 
@@ -100,11 +106,14 @@ class Painter:
         home = [n for n, column in enumerate(columns) for _ in range(column.first, column.last + 1)]
         marks: list[Mark | Drawing] = [m for column in columns for m in self._band_marks(column)]
         wires = zip(self.diagram.wires, self.layout.routes, strict=True)
-        # Dashed wires go first, so that a solid one shows where the two share a stretch.
-        for wire, route in sorted(wires, key=lambda pair: pair[0].style != "reshaping"):
+        drawn: dict[int, list[Point]] = {}
+        for wire, route in sorted(wires, key=lambda pair: pair[0].style == "reshaping"):
             first, last = (home[self.layout.boxes[end].rank] for end in (wire.source, wire.target))
-            points = [self.turned(p) for p in self._continued(route, columns[first : last + 1])]
-            marks.append(Line(points, dashed=wire.style == "reshaping", radius=BEND, arrow=True))
+            points = self._continued(route, columns[first : last + 1])
+            if last > first and drawn.setdefault(wire.source, points) is not points:
+                points = _after_shared_detour(points, drawn[wire.source])
+            turned = [self.turned(point) for point in points]
+            marks.append(Line(turned, dashed=wire.style == "reshaping", radius=BEND, arrow=True))
         for box, placed in zip(self.diagram.boxes, self.layout.boxes, strict=True):
             corner = (placed.axis - placed.across / 2, placed.start)
             x, y = self.turned(_moved(corner, columns[home[placed.rank]]))
@@ -144,9 +153,7 @@ class Painter:
         left += column.shift[0]
         for name, same in groupby(range(column.first, column.last + 1), self._bands.__getitem__):
             own = list(same)
-            start = ranks[own[0]].start - (ranks[own[0]].start - ranks[own[0] - 1].end - 3) * bool(
-                own[0]
-            )
+            start = ranks[own[0] - 1].end + 3 if own[0] else 0
             length = ranks[own[-1]].end - start
             if name:
                 x, y = self.turned((left, start + column.shift[1]))
@@ -159,6 +166,14 @@ class Painter:
 
 def _moved(point: Point, column: _Column) -> Point:
     return (point[0] + column.shift[0], point[1] + column.shift[1])
+
+
+def _after_shared_detour(points: list[Point], other: list[Point]) -> list[Point]:
+    """Two wires from one box reach the next column as one line, which is drawn once."""
+    if points[:5] != other[:5]:
+        return points
+    (axis, top), below = points[4], points[5][1]
+    return [(axis, min(top + BEND, (top + below) / 2)), *points[5:]]
 
 
 def _crossing(route: list[Point], level: float) -> int:

@@ -1,13 +1,13 @@
 """Channels against depth, for several networks on one pair of axes.
 
-A curve steps to the channels that each block or layer of the backbone gives, over the layers that
-it spans. Depth is counted as the summary counts it.
+A curve joins the channels that the blocks and layers of the backbone give, each at the depth where
+it ends. Depth is counted as the summary counts it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from itertools import count, pairwise
+from collections.abc import Mapping
+from itertools import count
 from typing import NamedTuple
 
 from archdsl.analysis.outline import outline
@@ -27,8 +27,6 @@ _TOP, _BOTTOM = 24.0, 38.0
 
 
 class Level(NamedTuple):
-    """The channels from the previous level's depth up to this one's."""
-
     depth: int
     channels: int
     resized: bool
@@ -56,7 +54,8 @@ def _ticks(top: int) -> range:
     return range(0, top + step, step)
 
 
-def plot(graphs: Mapping[str, Graph]) -> Drawing:
+def plot(graphs: Mapping[str, Graph], grey: bool) -> Drawing:
+    """With `grey`, dashes and weights tell the curves apart."""
     if not 0 < len(graphs) <= MOST_CURVES:
         raise ArchError(f"a profile shows 1 to {MOST_CURVES} networks, not {len(graphs)}")
     curves = {name: levels(graph) for name, graph in graphs.items()}
@@ -83,21 +82,14 @@ def plot(graphs: Mapping[str, Graph]) -> Drawing:
         marks.append(Text(at(x, 0)[0], base + 14, str(x), SMALL, "muted", 0.5))
     entries = []
     for i, (name, curve) in enumerate(curves.items()):
-        # Neighbours differ in their dashes too, for print. An odd count keeps every pair apart.
-        style = Line([(0, 9.5), (24, 9.5)], f"series{i % SERIES}", 1.8, dashed=bool(i % 2))
-        marks.append(style._replace(points=[at(*point) for point in _staircase(curve)]))
-        starts = pairwise(curve)
-        marks += [dot(*at(a.depth, b.channels), 3, style.colour) for a, b in starts if b.resized]
+        again = i >= SERIES
+        dashed, width = (bool(i % SERIES % 2), 0.9 if again else 2) if grey else (again, 2)
+        style = Line([(0, 9.5), (24, 9.5)], f"series{i % SERIES}", width, dashed)
+        points = [at(level.depth, level.channels) for level in curve]
+        marks.append(style._replace(points=[at(0, curve[0].channels), *points]))
+        marks += [dot(*at(*level[:2]), 3.2, style.colour) for level in curve if level.resized]
         text = f"{clipped(name)} ({short(graphs[name].root.params)} parameters)"
         entries.append(legend_entry(style, 24, text, 12))
-    width = left + _WIDTH + text_width(str(xs[-1]), SMALL) / 2
-    body = Drawing(width, base + _BOTTOM, marks)
+    right = left + _WIDTH + text_width(str(xs[-1]), SMALL) / 2
+    body = Drawing(right, base + _BOTTOM, marks)
     return framed(TITLE, "A dot marks a change of resolution.", body, entries)
-
-
-def _staircase(curve: list[Level]) -> Iterator[tuple[int, int]]:
-    yield 0, curve[0].channels
-    for level, following in pairwise(curve):
-        if following.channels != level.channels:
-            yield from ((level.depth, level.channels), (level.depth, following.channels))
-    yield curve[-1].depth, curve[-1].channels

@@ -87,7 +87,7 @@ def _font_scale() -> float:
             "PNG and PDF need a font, and no usable one is installed",
             f"on Debian and Ubuntu, `apt-get install fontconfig fonts-liberation`; {_SVG_WORKS}",
         )
-    return min(1.0, 1.03 * text_width(_PROBE, 48) / measured(_PROBE))
+    return min(1.0, text_width(_PROBE, 48) / measured(_PROBE))
 
 
 def _font(bold: bool) -> str:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from archdsl.backends.figure.flow import Flow, Link, Repeat, Step, last_readers, port
+from archdsl.backends.figure.flow import Flow, Link, Repeat, Step, inner_steps, last_readers, port
 from archdsl.ir.graph import Block
 from archdsl.ir.op import Op
 
@@ -19,7 +19,7 @@ _CROWDED = 48
 def fold_repeats(flow: Flow) -> Flow:
     flow = _fold(flow, _exactly, 2)
     if sum(not step.is_minor for step in flow) > _CROWDED:
-        flow = _fold(flow, _loosely, 3)
+        flow = _fold(flow, likeness, 3)
     return flow
 
 
@@ -30,10 +30,15 @@ def _exactly(step: Step) -> Hashable:
     return step.owner, target if isinstance(target, Op) else object()
 
 
-def _loosely(step: Step) -> Hashable:
+def likeness(step: Step) -> Hashable:
+    """Equal for steps that differ at most in their labels and numbers."""
     target = step.target
+    if isinstance(target, Repeat):
+        return tuple([likeness(inner) for inner in inner_steps(target.flows[0])])
+    if isinstance(target, Block) and target.kind == "stage":
+        return target.kind, target.nodes[0].target.name
     if isinstance(target, Block):
-        return target.name if target.kind == "block" else target.kind
+        return target.name if target.kind == "block" else (target.kind, target.layers)
     return object() if target is None else type(target)
 
 
@@ -54,8 +59,7 @@ def _fold(flow: Flow, identity: Callable[[Step], Hashable], least: int) -> Flow:
         stop = start + period * times
         step = flow[start] if times == 1 else _repeat(flow, start, period, times)
         moved[stop - 1] = len(folded)
-        links = tuple([Link(moved[link.step], link.style) for link in step.inputs])
-        folded.append(step._replace(inputs=links))
+        folded.append(step.renumbered(moved))
         start = stop
     return folded
 
@@ -99,6 +103,7 @@ def _repeat(flow: Flow, start: int, period: int, times: int) -> Step:
     first, last = steps[0], steps[-1]
     names = [step.owner or step.path for step in (first, last)]
     return first._replace(
+        path=" … ".join(names),
         owner=first.owner if first.owner == last.owner else " … ".join(names),
         target=Repeat(tuple(flows)),
         inputs=first.inputs[:1],

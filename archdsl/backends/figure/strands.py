@@ -1,4 +1,4 @@
-"""Gives every box a rank along the flow and a position across it, in time linear in its wires.
+"""Gives every box a rank along the flow and a position across it.
 
 A diagram is cut into strands: the longest path, then the paths that leave and rejoin what is
 already placed. A strand runs straight, and reserves its line from the box that it leaves to the
@@ -11,10 +11,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from archdsl.backends.figure.diagram import Diagram
+from archdsl.diagnostics import ArchError
 
 Outline: TypeAlias = dict[int, tuple[float, float]]
 """The left and right ends of what is in each slot: 2r is rank r, 2r + 1 the gap after it."""
 
+MOST_PASSED = 100_000
+"""The boxes that wires run past, summed over all wires."""
 _CLEARANCE = 16.0
 
 
@@ -54,6 +57,11 @@ class Strands:
             self._into[wire.target].append(i)
             self._out[wire.source].append(i)
         self.ranks = self._rank()
+        if sum(self.ranks[w.target] - self.ranks[w.source] for w in self._wires) > MOST_PASSED:
+            raise ArchError(
+                f"the long skips in this figure pass more than the limit of {MOST_PASSED:,} boxes",
+                "draw one part of it with `--stage NAME`",
+            )
         self.all: list[Strand] = []
         self._home: dict[int, Strand] = {}
         self._waiting: list[tuple[int, int | None]] = []
@@ -117,7 +125,7 @@ class Strands:
         def standing(number: int) -> tuple[bool, bool, bool, int]:
             wire = self._wires[number]
             fed = bool(self._into[wire.source]) or not wire.source
-            return wire.row is None, not wire.style, fed, self.ranks[wire.source]
+            return not wire.row, not wire.style, fed, self.ranks[wire.source]
 
         main = max(wires, key=standing)
         strand.wires.append(main)

@@ -37,13 +37,13 @@ def _theme(roles: str, kinds: str, series: str) -> Theme:
 THEMES: dict[str, Theme] = {
     "light": _theme(
         "ffffff f6f7f9 d3d8df 6b7480 39414d 14181f 555e6b ffffff 2b4a7a",
-        "a9d6f7 f7b060 b79fe0 fcf3ac 8fceb0 f6c3c8 f4f4f4 2b4a7a",
+        "abd7f7 f7b060 b79fe0 fcf3ac 84c2a5 f7c4c9 f4f4f4 2b4a7a",
         "0072b2 d55e00 009e73 cc79a7 e69f00 56b4e9 14181f",
     ),
     "dark": _theme(
         "0f1319 191f28 343d4a 7d8898 b4bdca f1f4f8 a3adbb 0f1319 a9c4ee",
-        "1c5f96 9c5410 6f55b5 5f5a1c 1f6b5a 6b3040 262b33 a9c4ee",
-        "56b4e9 f0803c 2cc79b e09ac2 f0e442 3d86d6 f1f4f8",
+        "1a538f a15912 7157be 5b5628 1d6f5d 6f343e 262b33 a9c4ee",
+        "52afe9 f0803c 28d3a5 e09ac2 f0e442 3d86d6 f1f4f8",
     ),
     "print": _theme(
         "ffffff ffffff 808080 000000 000000 000000 333333 ffffff 000000",

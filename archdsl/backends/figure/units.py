@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from archdsl.backends.figure.branches import fold_branches
 from archdsl.backends.figure.captions import pace, progression
 from archdsl.backends.figure.diagram import Cell, Row
 from archdsl.backends.figure.flow import (
@@ -45,10 +46,11 @@ class Unit:
 
 
 class Run(NamedTuple):
-    """`staged` says that the units are those of a stage, or of a run that was folded like one."""
+    """The units of a stage, those of steps that were folded like one, or a lone block."""
 
     units: list[Unit]
-    staged: bool
+    stage: bool = False
+    folded: bool = False
 
 
 class Units:
@@ -57,11 +59,16 @@ class Units:
     def __init__(self, root: Block) -> None:
         self._instances: dict[str, list[Block]] = {}
         self._varying: dict[str, list[str]] = {}
+        self._staged: dict[str, list[Block]] = {}
+        self._paces: dict[tuple[str, str], str] = {}
         self._widest = 1
         for block in distinct_blocks(root):
             if block.kind == "block":
                 self._instances.setdefault(block.name, []).append(block)
             elif block.kind == "stage":
+                for unit in (node.target for node in block.nodes):
+                    if isinstance(unit, Block):
+                        self._staged.setdefault(unit.name, []).append(unit)
                 self._widest = max(self._widest, *(shape[0] for shape in block.shapes))
         self._units: dict[tuple[Block, str], Unit] = {}
         self._runs: dict[Block | int, Run] = {}
@@ -75,6 +82,13 @@ class Units:
             self._varying[name] = [n for n in names if len({a.get(n) for a in given}) > 1]
         return self._varying[name]
 
+    def _pace(self, name: str, argument: str) -> str:
+        if (name, argument) not in self._paces:
+            given = [block.arguments.get(argument) for block in self._staged.get(name, ())]
+            values = [value for value in given if isinstance(value, int)]
+            self._paces[name, argument] = pace(values) if len(values) == len(given) else ""
+        return self._paces[name, argument]
+
     def row(self, run: Run, index: int | None = None) -> Row:
         """The block's name and count, how its arguments run, and how the channels grow."""
         units, first, notes = run.units, run.units[0], []
@@ -84,7 +98,7 @@ class Units:
         said = False
         for name in self.varying(first.name):
             values = [unit.arguments.get(name) for unit in units]
-            if note := progression(name, values):
+            if note := progression(name, values, self._pace(first.name, name) * run.stage):
                 notes.append(note)
                 said |= "→" in note and name == "width"
         if dense or (widening and not said):
@@ -92,7 +106,9 @@ class Units:
             notes.append(f"{counts[0]} → {counts[-1]} channels{pace(counts)}")
         widest = max(self._widest, *channels)
         widths = tuple([count / widest for count in channels]) if widening else ()
-        cell = Cell(clipped(first.name), "block", index)
+        cell = Cell(
+            clipped(" … ".join(dict.fromkeys([first.name, units[-1].name]))), "block", index
+        )
         return Row((cell,), len(units), (), tuple(notes), widths, dense)
 
     def main_layers(self, block: Block) -> int | None:
@@ -111,14 +127,16 @@ class Units:
         assert isinstance(target, Block | Repeat)
         key = target if isinstance(target, Block) else id(target)
         if key not in self._runs:
-            self._runs[key] = self._run(target, step.owner or step.path)
+            self._runs[key] = self._run(target, f"{step.owner} block" if step.owner else "repeat")
         return self._runs[key]
 
     def _run(self, target: Block | Repeat, label: str) -> Run:
         if isinstance(target, Repeat):
-            return Run([u for flow in target.flows for u in self._repeated(flow, label)], True)
+            return Run(
+                [u for flow in target.flows for u in self._repeated(flow, label)], folded=True
+            )
         if target.kind != "stage":
-            return Run([self._unit(target, target.name)], False)
+            return Run([self._unit(target, target.name)])
         units = []
         for node in target.nodes:
             if isinstance(inner := node.target, Block):
@@ -126,17 +144,17 @@ class Units:
                 units.append(self._unit(inner, name))
             else:
                 units.append(_layer_unit(node, inner, target))
-        return Run(units, True)
+        return Run(units, stage=True)
 
     def _repeated(self, flow: Flow, label: str) -> list[Unit]:
         steps = inner_steps(flow)
         if len(steps) == 1 and isinstance(steps[0].target, Block | Repeat):
             return self.run(steps[0]).units
-        return [Unit(f"{label} block", {}, flow)]
+        return [Unit(label, {}, flow)]
 
     def _unit(self, block: Block, name: str) -> Unit:
         if (block, name) not in self._units:
-            flow = unfold(block, self.opening)
+            flow = fold_branches(unfold(block, self.opening))
             flow = fold_repeats(flow) if len(flow) > _LONGEST_UNFOLDED else flow
             self._units[block, name] = Unit(name, block.arguments, flow)
         return self._units[block, name]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from archdsl.analysis.paths import Depth
 from archdsl.analysis.units import short
+from archdsl.backends.figure.branches import fold_branches
 from archdsl.backends.figure.catalog import Catalog
 from archdsl.backends.figure.diagram import Figure
 from archdsl.backends.figure.flow import Flow, Opening, Step, open_all, unfold
@@ -21,22 +24,24 @@ _MOST_WRITTEN_OUT = 3
 
 def folded(graph: Graph) -> Figure:
     units = Units(graph.root)
-    flow = fold_repeats(backbone(graph, units))
+    flow = fold_repeats(fold_branches(backbone(graph, units)))
     require_drawable(graph.name, len(flow), "even with its repeats folded")
     catalog = Catalog(flow, units)
     diagram = gather(flow, lambda i: catalog.rows([flow[i]]), cards=True)
-    figure = Figure(title(graph), totals(graph.root), diagram, catalog.families())
+    figure = Figure(title(graph), totals(graph.root), diagram, catalog.panels())
     boxes = sum(len(diagram.boxes) for diagram in figure.diagrams)
     require_drawable(graph.name, boxes, "even with its repeats folded")
     return figure
 
 
 def backbone(graph: Graph, units: Units) -> Flow:
-    """Stages and blocks that branch stay closed; what holds stages or long skips is opened."""
+    """Stages, and blocks that branch or recur, stay closed. What holds stages or skips opens."""
     repeated: set[str] = set()
     staged: set[Block] = set()
+    uses: Counter[str] = Counter()
     for block in distinct_blocks(graph.root):
         inner = [node.target for node in block.nodes if isinstance(node.target, Block)]
+        uses.update(unit.name for unit in inner if unit.kind == "block")
         if block.kind == "stage":
             repeated.update(unit.name for unit in inner)
         if block.kind == "stage" or not staged.isdisjoint(inner):
@@ -45,7 +50,7 @@ def backbone(graph: Graph, units: Units) -> Flow:
     def opening(node: Node, block: Block) -> Opening:
         if block.kind == "stage":
             return "closed"
-        if block in staged or len(block.outputs) > 1:
+        if (block in staged and uses[block.name] <= 1) or len(block.outputs) > 1:
             return "dissolved"
         if len(block.inputs) > 1 or (block.kind == "group" and _is_series(block)):
             return "open"
