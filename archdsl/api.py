@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from archdsl import files
+from archdsl import files, limits
 from archdsl.diagnostics import ArchError, Diagnostic, Note, Source, did_you_mean, listed
 from archdsl.elaborate.lint import unused_parameters
 from archdsl.elaborate.network import Elaborated, elaborate
@@ -109,7 +109,9 @@ class Network:
                 warning._replace(trace=(start, *warning.trace)), self.sources[0]
             )
             found.setdefault((warning.span, warning.message), warning)
-        return (*unused_parameters(self.program), *found.values())
+            if len(found) == limits.ERRORS:
+                break
+        return (*unused_parameters(self.program), *found.values())[: limits.ERRORS]
 
     @cached_property
     def graph(self) -> nx.DiGraph[str]:
@@ -163,6 +165,10 @@ class Network:
         from archdsl.analysis.diff import diff
         from archdsl.backends.table.diff import diff_report
 
+        if not isinstance(other, Network):
+            raise ArchError(
+                "`diff` needs another network", "make one with `load`, `parse` or `set`"
+            )
         return diff_report(diff(self.ir, other.ir), self._title(), other._title())
 
     def sweep(self, /, **axes: Iterable[object]) -> Report:

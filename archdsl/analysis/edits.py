@@ -15,6 +15,9 @@ from archdsl.ir.shapes import show, show_pair
 
 EditKind: TypeAlias = Literal["added", "removed", "replaced", "changed", "rewired", "follows"]
 
+_MOST_REGROUPED = 4000
+"""Longer stretches are compared layer by layer only if they have equally many layers."""
+
 
 class Edit(NamedTuple):
     """`values` are (option, before, after). Edits that share `subject` can be told as one.
@@ -127,16 +130,10 @@ class Comparer:
             return segments
         edits: list[Edit] = []
         if not equal:
-            if not any(isinstance(node.target, Block) for node in before + after):
-                return segments
-            sizes = [sum(map(_layers, side)) for side in (before, after)]
-            found = sum(len(segment.edits) for segment in stretch)
-            if all(map(_is_like_for_like, stretch)) and sizes[0] != sizes[1]:
-                return segments
-            if all(edit.kind == "changed" for segment in stretch for edit in segment.edits):
+            if not _may_be_regrouped(stretch):
                 return segments
             edits = self._edits(_layers_of(before, old), _layers_of(after, new))
-            if 2 * len(edits) > found:
+            if 2 * len(edits) > sum(len(segment.edits) for segment in stretch):
                 return segments
         return [*segments[: edited[0]], Segment(before, after, edits), *segments[edited[-1] + 1 :]]
 
@@ -149,13 +146,20 @@ def _family(target: Op | Block) -> str:
     return target.category if isinstance(target, Op) else target.kind
 
 
-def _layers(node: Node) -> int:
-    return node.target.layers if isinstance(node.target, Block) else 1
+def _may_be_regrouped(stretch: Sequence[Segment]) -> bool:
+    """Whether the borders of blocks lie elsewhere on one side, as opposed to their contents."""
+    before, after = [_sizes(s.before) for s in stretch], [_sizes(s.after) for s in stretch]
+    if not any(is_block for sizes in before + after for is_block, _ in sizes):
+        return False
+    kinds = [[[is_block for is_block, _ in sizes] for sizes in side] for side in (before, after)]
+    totals = [sum(size for sizes in side for _, size in sizes) for side in (before, after)]
+    if totals[0] == totals[1]:
+        return before != after
+    return kinds[0] != kinds[1] and max(totals) <= _MOST_REGROUPED
 
 
-def _is_like_for_like(segment: Segment) -> bool:
-    before, after, _ = segment
-    return [type(n.target) is Block for n in before] == [type(n.target) is Block for n in after]
+def _sizes(nodes: Sequence[Node]) -> list[tuple[bool, int]]:
+    return [(True, n.target.layers) if isinstance(n.target, Block) else (False, 1) for n in nodes]
 
 
 def _content(node: Node, view: Outline) -> Outline:

@@ -7,6 +7,7 @@ it, and a view is the tensor that it looks into. Weights and per-batch statistic
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -26,15 +27,17 @@ _KEEP_NO_INPUT = {
     *_KEEP_OUTPUT,
     *("add", "concat", "times", "dropout", "drop_path", "global_avg_pool", "channel_mean"),
     *("upsample", "resize", "zero_pad", "pad_channels", "pixel_shuffle", "pixel_unshuffle"),
-    *("channel_shuffle", "capsules", "capsule_mask", "one_hot_max"),
+    *("channel_shuffle", "capsules"),
 }
 
 
 class _Buffer:
-    __slots__ = ("kept", "size")
+    """It is `tracked` if a gradient flows through it, which needs a weight upstream."""
 
-    def __init__(self, size: int, kept: bool = False) -> None:
-        self.size, self.kept = size, kept
+    __slots__ = ("kept", "size", "tracked")
+
+    def __init__(self, size: int, kept: bool = False, tracked: bool = False) -> None:
+        self.size, self.kept, self.tracked = size, kept, tracked
 
     def keep(self) -> int:
         """The bytes that keeping it adds."""
@@ -48,13 +51,13 @@ class _Effect(NamedTuple):
 
     own: int
     keeps: Sequence[int]
-    fresh: Sequence[tuple[int, bool]]
+    fresh: Sequence[tuple[int, bool, bool]]
     outputs: Sequence[int]
 
 
 class Memory:
     def __init__(self) -> None:
-        self._blocks: dict[Block, _Effect] = {}
+        self._blocks: dict[tuple[Block, tuple[bool, ...]], _Effect] = {}
 
     def charges(self, outline: Outline) -> list[int]:
         """The bytes that each node adds."""
@@ -62,46 +65,53 @@ class Memory:
         return [self._run(node, outline.shapes, buffers) for node in outline.nodes]
 
     def _run(self, node: Node, shapes: Sequence[Shape], buffers: dict[int, _Buffer]) -> int:
-        if isinstance(node.target, Op):
-            effect = _layer(node.target, [shapes[t] for t in node.inputs], shapes[node.outputs[0]])
-        else:
-            effect = self._blocks.get(node.target) or self._block(node.target)
         held = [buffers[tensor] for tensor in node.inputs]
+        tracked = tuple([buffer.tracked for buffer in held])
+        if isinstance(node.target, Op):
+            inputs = tuple([shapes[tensor] for tensor in node.inputs])
+            effect = _layer(node.target, inputs, shapes[node.outputs[0]], tracked)
+        else:
+            effect = self._blocks.get((node.target, tracked)) or self._block(node.target, tracked)
         added = effect.own + sum([held[port].keep() for port in effect.keeps])
         held += [_Buffer(*fresh) for fresh in effect.fresh]
         for tensor, index in zip(node.outputs, effect.outputs, strict=True):
             buffers[tensor] = held[index]
         return added
 
-    def _block(self, block: Block) -> _Effect:
+    def _block(self, block: Block, tracked: tuple[bool, ...]) -> _Effect:
         # Inputs are the caller's to charge, so here they have no size.
-        inputs = [_Buffer(0) for _ in block.inputs]
+        inputs = [_Buffer(0, tracked=flag) for flag in tracked]
         buffers = dict(zip(block.inputs, inputs, strict=True))
         own = sum([self._run(node, block.shapes, buffers) for node in block.nodes])
         results = [buffers[tensor] for tensor in block.outputs]
         index = {buffer: i for i, buffer in enumerate(dict.fromkeys(inputs + results))}
-        effect = self._blocks[block] = _Effect(
+        effect = self._blocks[block, tracked] = _Effect(
             own,
             [port for port, buffer in enumerate(inputs) if buffer.kept],
-            [(buffer.size, buffer.kept) for buffer in list(index)[len(inputs) :]],
+            [(b.size, b.kept, b.tracked) for b in list(index)[len(inputs) :]],
             [index[buffer] for buffer in results],
         )
         return effect
 
 
-def _layer(op: Op, inputs: Sequence[Shape], output: Shape) -> _Effect:
+@lru_cache(maxsize=4096)
+def _layer(op: Op, inputs: tuple[Shape, ...], output: Shape, tracked: tuple[bool, ...]) -> _Effect:
     if op.name in _VIEWS or (
         isinstance(op, activations.Dropout | activations.DropPath) and not op.p
     ):
         return _Effect(0, (), (), (0,))
     size, kept = _FLOAT * prod(output), op.name in _KEEP_OUTPUT or op.name in _KEEP_BOTH
-    keeps = () if op.name in _KEEP_NO_INPUT else range(len(inputs))
+    if op.name == "one_hot_max" or not (op.params(*inputs) or any(tracked)):
+        return _Effect(0, (), ((size, False, False),), (len(inputs),))
+    keeps: Sequence[int] = () if op.name in _KEEP_NO_INPUT else (0,)
+    if op.name in ("mul", "capsule_mask"):  # Each factor is kept for the other's gradient.
+        keeps = [port for port in (0, 1) if tracked[1 - port]]
     own = _FLOAT * _scratch(op, inputs[0], output) + size * kept
     if isinstance(op, weighted.Conv) and any(odd := [zeros % 2 for zeros in op.zeros()]):
         # Uneven padding makes a padded copy, which is kept in place of the input.
         channels, rows, columns = inputs[0]
         own, keeps = _FLOAT * channels * (rows + odd[0]) * (columns + odd[1]), ()
-    return _Effect(own, keeps, ((size, kept),), (len(inputs),))
+    return _Effect(own, keeps, ((size, kept, True),), (len(inputs),))
 
 
 def _scratch(op: Op, source: Shape, output: Shape) -> int:
@@ -125,7 +135,6 @@ def _scratch(op: Op, source: Shape, output: Shape) -> int:
         case capsules.Routing():
             pairs = source[0] * op.count
             each_round = pairs + 2 * values + 3 * op.count
-            return pairs * op.size + op.iterations * each_round - values
-        case capsules.CapsuleMask():
-            return output[0]
+            votes = pairs * op.size if op.iterations > 1 else 0
+            return votes + op.iterations * each_round - values
     return 0

@@ -56,12 +56,13 @@ class Search:
         values = [trial.value for trial in self.trials()]
         low, high = min(values, default=0), max(values, default=0)
         holes = {reason for value, reason in self._reasons.items() if low < value < high}
+        edge = last.value if last else 0
         beyond = [
-            (reason in holes, abs(value - last.value) if last else 0, reason)
+            (reason in holes, value.denominator > 1, abs(value - edge), reason)
             for value, reason in self._reasons.items()
-            if not last or (value < low == last.value) or (value > high == last.value)
+            if not last or (value > high if 2 * edge >= low + high else value < low)
         ]
-        return min(beyond)[2] if beyond else None
+        return min(beyond)[-1] if beyond else None
 
     def run(self, start: Fraction, step: Fraction | None) -> None:
         low, high = self._bounds
@@ -77,13 +78,8 @@ class Search:
         # A count usually rises with its argument, so that way is tried first.
         for upwards in (self.miss(first) < 0, self.miss(first) > 0):
             near, far = self._expand(first, upwards, step)
-            for finer in steps if far is not None else ():
-                assert far is not None
-                before = len(self._seen)
-                near, far = self._narrow(near, far, finer)
-                whole = all(trial.value.denominator == 1 for trial in self.trials())
-                if finer < 1 and whole and len(self._seen) > before:
-                    break  # Fractions were tried, and none compiles.
+            if far is not None:
+                self._refine(near, far, steps)
             if any(self.miss(trial) * self.miss(first) <= 0 for trial in self.trials()):
                 return
 
@@ -120,11 +116,11 @@ class Search:
         solid = period == 1 and not any(min(known) < v / step < max(known) for v in self._reasons)
         for distance in range(1, (1 if solid else _NEIGHBOURS) + 1):
             multiples += [centre - distance, centre + distance]
-        for base in (2, 10):  # Failing that, a round number is the likeliest to compile.
+        for base in () if solid else (2, 10):  # Failing that, round numbers are the likeliest.
             power = base
-            while power * base <= abs(centre) * 2:
+            while power <= 2 * abs(centre):
+                multiples += [centre // power * power, (centre // power + 1) * power]
                 power *= base
-            multiples += [round(Fraction(centre, p)) * p for p in (power // base, power)]
         return (k * step for k in multiples if least <= k <= most)
 
     def _expand(
@@ -152,6 +148,16 @@ class Search:
                 break
             near = found
         return near, None
+
+    def _refine(self, near: Trial, far: Fraction, steps: list[Fraction]) -> None:
+        near, far = self._narrow(near, far, steps[0])
+        for step in steps[1:]:
+            tried = len(self._seen)
+            near, nearer = self._narrow(near, far, step)
+            if self._seen.get(nearer):  # Where tenths do not compile, eighths still may.
+                far = nearer
+            if len(self._seen) > tried and all(t.value.denominator == 1 for t in self.trials()):
+                return  # Fractions were tried, and none compiles.
 
     def _narrow(self, near: Trial, far: Fraction, step: Fraction) -> tuple[Trial, Fraction]:
         """`far` is past the budget, or past the values that compile."""

@@ -59,5 +59,13 @@ def run(args: argparse.Namespace) -> None:
             raise common.UsageError(f"--{measure} takes a count such as 28.5M, but got `{text}`")
         other = common.load(text)
         budget, sources = getattr(other, measure), sources + other.sources
-    options = {"within": args.within, "step": args.step, "at_most": args.at_most}
-    tables.emit(network.fit(args.vary, **{measure: budget}, **options), args, sources)
+    params, macs = (budget, None) if measure == "params" else (None, budget)
+    report = network.fit(
+        args.vary,
+        params=params,
+        macs=macs,
+        at_most=args.at_most,
+        within=args.within,
+        step=args.step,
+    )
+    tables.emit(report, args, sources)

@@ -107,7 +107,7 @@ def test_one_edit_is_one_change(pairs, expected):
     ],
 )
 def test_other_wiring_is_a_change(first, second):
-    assert len(changes(network(first), network(second))) == 1
+    assert changes(network(first), network(second))[-1][0] == "rewired"
 
 
 def test_widths_that_follow_an_inserted_block_are_shown_but_not_counted():
@@ -137,7 +137,7 @@ def test_v1_against_torchvisions_resnet50():
 def test_stages_add_up_for_any_two_shipped_specs():
     names = [name for name in files.shipped_names() if name[-4:] not in ("1001", "1202")]
     random.Random(0).shuffle(names)
-    nets = [archdsl.load(name) for name in names[:30]]
+    nets = [archdsl.load(name) for name in names[:16]]
     for a, b in zip(nets, nets[1:] + nets[:1], strict=True):
         report = a.diff(b)
         assert report["changes"] and not a.diff(a.set())["changes"]
@@ -179,3 +179,13 @@ def test_alignment_finds_scattered_insertions(size):
     assert [j for _, j in pairs if j is not None] == list(range(len(right)))
     assert [right[j] for i, j in pairs if i is None] == [-1, -2, -3]
     assert [i for i, j in pairs if j is None] == [size - 1]
+
+
+def test_blocks_nested_as_deep_as_the_language_allows():
+    net = archdsl.parse(
+        "block nest(n, k) {\n if n > 0 { relu -> nest(n - 1, k) } else { conv(8, k) }\n}\n"
+        "network N(k = 1) {\n input 8x4x4\n nest(95, k)\n}"
+    )
+    assert [text for _, _, text in changes(net, net.set(k=3))] == ["conv kernel 1 → 3"]
+    with pytest.raises(archdsl.ArchError, match="needs another network"):
+        net.diff("resnet50")

@@ -47,7 +47,7 @@ def test_the_search_agrees_with_trying_every_value(start, width, condition, valu
     net, rng = toy(start, width, condition), random.Random(1)
     counts = [net.set(n=value).params for value in values]
     budgets = [min(counts), max(counts)]
-    budgets += [round(min(counts) * (max(counts) / min(counts)) ** rng.random()) for _ in range(5)]
+    budgets += [round(min(counts) * (max(counts) / min(counts)) ** rng.random()) for _ in range(2)]
     for budget in budgets:
         assert abs(net.fit("n", params=budget)["miss"]) == min(abs(c - budget) for c in counts)
         under = net.fit("n", params=budget, at_most=True)

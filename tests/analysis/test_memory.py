@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.any_spec import any_spec
 
 import archdsl
 from archdsl import files
@@ -105,3 +106,10 @@ def test_every_shipped_spec(name):
     net = archdsl.load(name)
     expected = measured(net.to_torch(plain=True), net.input_shape)
     assert net.summary()["activation_bytes"] == pytest.approx(expected, rel=0.001)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_specs(seed):
+    net = archdsl.parse(any_spec(seed))
+    expected = measured(net.to_torch(plain=True), net.input_shape)
+    assert net.summary()["activation_bytes"] == pytest.approx(expected, rel=0.01)

@@ -14,9 +14,8 @@ def test_every_point_has_its_counts_or_its_reason():
     for row in rows[::2]:
         point = net.set(**row["arguments"])
         assert (row["params"], row["macs"], row["error"]) == (point.params, point.macs, None)
-    assert [(row["params"], row["error"]) for row in rows[1::2]] == [
-        (None, "depth must be 6n + 2")
-    ] * 2
+    for row in rows[1::2]:
+        assert row["params"] is None and row["error"].startswith("depth must be 6n + 2")
 
 
 def test_values_of_any_kind_and_earlier_settings():

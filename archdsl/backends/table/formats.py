@@ -42,7 +42,7 @@ def _clean(text: str) -> str:
 def _aligned(table: Table, escape: Callable[[str], str]) -> tuple[list[list[str]], list[int]]:
     """Every cell, escaped and padded to the width of its column, and those widths."""
     columns, widths = [], []
-    for column, texts in zip(table.columns, zip(*table.cells(), strict=True), strict=True):
+    for column, texts in zip(table.columns, table.cells(), strict=True):
         shown = {text: escape(_clean(text)) for text in set(texts)}
         sizes = {text: len(s) if s.isascii() else cells(s) for text, s in shown.items()}
         widths.append(max(2, *sizes.values()))

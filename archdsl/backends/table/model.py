@@ -24,12 +24,17 @@ class Table(NamedTuple):
     total: Mapping[str, Any] | None = None
 
     def cells(self) -> list[list[str]]:
-        """The heading, the rows and the total, as text."""
+        """For each column, the heading, the rows and the total, as text."""
         rows = [*self.rows, self.total] if self.total else self.rows
-        return [[column.title for column in self.columns]] + [
-            ["" if (value := row.get(c.key)) is None else c.show(value) for c in self.columns]
-            for row in rows
-        ]
+        return [[c.title, *_shown(c, [row.get(c.key) for row in rows])] for c in self.columns]
+
+
+def _shown(column: Column, values: list[Any]) -> list[str]:
+    """A deep network has many rows but few distinct values, and each is written once."""
+    keys = [repr(value) if isinstance(value, list) else value for value in values]
+    distinct = dict(zip(keys, values, strict=True))
+    texts = {key: "" if value is None else column.show(value) for key, value in distinct.items()}
+    return [texts[key] for key in keys]
 
 
 def count(key: str, title: str) -> Column:
