@@ -8,8 +8,11 @@ CALL_DEPTH = 100
 """Blocks, labels, stages and functions inside one another."""
 LAYERS = 250_000
 """Layers and blocks in a network, each repeat counted."""
-STEPS = 250_000
+STEPS = 150_000
 """Statements, calls and list items worked through. Equal blocks are worked out once."""
+STAGE_STEPS = 100
+STAGE_BLOCKS = 8_000
+"""Each of this many blocks in stages earns STAGE_STEPS more, as depth is honest work."""
 LIST_ITEMS = 20_000
 NUMBER_BITS = 1024
 SIZE = 2**31 - 1
@@ -17,4 +20,4 @@ SIZE = 2**31 - 1
 PARAMETERS = 4_000_000_000
 """In a module that is built. Counting, drawing and writing source have no such limit."""
 ERRORS = 20
-"""Errors reported in one run."""
+"""Errors, or warnings, reported in one run."""

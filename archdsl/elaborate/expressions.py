@@ -313,6 +313,7 @@ class Evaluator:
                 raise Fault(f"`{callee.name}` has no place for this argument", takes, node.span)
             if name in values:
                 hint = f"in order, its arguments are {listed(free)}"
+                hint += "; input channels are never written" * (type(callee) is Layer)
                 raise Fault(f"`{callee.name}` is given `{name}` twice", hint, node.span)
             values[name], sites[name] = self.value(node, scope, defaults), (node, scope)
         return values, sites

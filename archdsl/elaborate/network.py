@@ -15,7 +15,7 @@ from archdsl.elaborate.lint import undefined_names
 from archdsl.elaborate.program import Program
 from archdsl.elaborate.reporting import Reporter
 from archdsl.elaborate.settings import parse_settings
-from archdsl.elaborate.sizes import size_hint
+from archdsl.elaborate.sizes import OutOfSteps, size_hint
 from archdsl.elaborate.statements import BodyRun
 from archdsl.elaborate.steps import Runner, complete, network_replacements, plain_data
 from archdsl.elaborate.values import Bound, Poisoned, Written
@@ -60,7 +60,7 @@ def elaborate(
     with _deep_stack():
         result = attempt.run()
         diagnostics, faults = attempt.reporter.diagnostics, attempt.reporter.faults
-        if hints and (hint := size_hint(faults, attempt.root.shapes[0], attempt.works_on)):
+        if hints and (hint := size_hint(faults, attempt.root.shapes[0], attempt.faults_on)):
             diagnostics[0] = diagnostics[0]._replace(hint=hint)
     reported = {diagnostic.span for diagnostic in diagnostics}
     diagnostics += [d for d in undefined_names(program) if d.span not in reported]
@@ -91,14 +91,17 @@ class _Attempt:
         self.program, self.network, self.settings = program, network, settings
         self.reporter, self.runner = reporter, Runner(reporter, BodyRun)
         self.root = BlockBuilder(UNKNOWN)
+        self._trial_steps = limits.STEPS
 
-    def works_on(self, shape: Shape) -> bool | None:
-        """Whether the network checks on this input; None once the trials' steps are spent."""
+    def faults_on(self, shape: Shape) -> list[Fault]:
+        """What goes wrong on another input. All such trials share one budget of steps."""
         settings = {**self.settings, "input": tree.Literal(self.network.span, shape)}
-        reporter = Reporter(self.program.source, self.reporter.steps_left - limits.STEPS // 2)
-        result = _Attempt(self.program, self.network, settings, reporter).run()
-        self.reporter.steps_left = reporter.steps_left + limits.STEPS // 2
-        return None if reporter.steps_left < 0 else result is not None
+        reporter = Reporter(self.program.source, self._trial_steps)
+        _Attempt(self.program, self.network, settings, reporter).run()
+        self._trial_steps = reporter.steps_left
+        if reporter.steps_left < 0:
+            raise OutOfSteps
+        return reporter.faults
 
     def run(self) -> Elaborated | None:
         name = self.network.name

@@ -25,11 +25,13 @@ class Origin(Note):
 class Reporter:
     """Collects errors, and counts the work done against the limits."""
 
-    def __init__(self, entry: Source, steps: int = limits.STEPS) -> None:
+    def __init__(self, entry: Source, steps: int | None = None) -> None:
+        """With `steps`, that is all there is; without, the stated limit holds."""
         self.trace: list[Visit] = []
         self.diagnostics: list[Diagnostic] = []
         self.faults: list[Fault] = []
-        self.steps_left = steps
+        self.steps_left = limits.STEPS if steps is None else steps
+        self._stage_blocks_left = limits.STAGE_BLOCKS if steps is None else 0
         self.entry = entry
         self._seen: set[object] = set()
 
@@ -39,6 +41,11 @@ class Reporter:
             raise LimitFault(
                 f"working out this spec takes more than the limit of {limits.STEPS:,} steps"
             )
+
+    def allow_for_stage_block(self) -> None:
+        if self._stage_blocks_left:
+            self._stage_blocks_left -= 1
+            self.steps_left += limits.STAGE_STEPS
 
     def enter(self, template: str, values: tuple[object, ...], span: Span) -> None:
         """Pair with `trace.pop()`, but not in a `finally`: a fault's catcher reads the trace."""

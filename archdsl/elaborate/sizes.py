@@ -2,33 +2,46 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 
 from archdsl.diagnostics import Fault, listed
 from archdsl.ir.shapes import MisalignedFault, Shape, VanishedFault, show
 
-_FARTHEST = 512
+_LARGEST = 8192
 _NEAR = 64
 
 
+class OutOfSteps(Exception):
+    """The trials have used up their share of the work."""
+
+
 def size_hint(
-    faults: Sequence[Fault], shape: Shape, works_on: Callable[[Shape], bool | None]
+    faults: Sequence[Fault], shape: Shape, faults_on: Callable[[Shape], Sequence[Fault]]
 ) -> str | None:
-    """`works_on` gives None when it has run out of steps."""
     sized = all(isinstance(fault, VanishedFault | MisalignedFault) for fault in faults)
     if not faults or not sized or len(shape) != 3:
         return None
+    try:
+        return _search(isinstance(faults[0], VanishedFault), shape, faults_on)
+    except OutOfSteps:
+        return None
+
+
+def _search(
+    vanished: bool, shape: Shape, faults_on: Callable[[Shape], Sequence[Fault]]
+) -> str | None:
     channels, rows, columns = shape
 
     def first(sides: Iterable[int]) -> list[int]:
-        for side in sides:
-            verdict = works_on((channels, side, side))
-            if verdict is not False:
-                return [side] if verdict else []
-        return []
+        return next(([side] for side in sides if not faults_on((channels, side, side))), [])
 
-    if isinstance(faults[0], VanishedFault):
-        found = first(range(min(rows, columns) + 1, min(rows, columns) + _FARTHEST))
+    def survives(side: int) -> bool:
+        return not any(isinstance(f, VanishedFault) for f in faults_on((channels, side, side)))
+
+    if vanished:
+        least = bisect_left(range(_LARGEST + 1), True, min(rows, columns, _LARGEST), key=survives)
+        found = first(range(least, min(least + _NEAR, _LARGEST + 1)))
         return f"the smallest input that works is {show((channels, *found * 2))}" if found else None
 
     def nearest(side: int) -> list[int]:

@@ -185,6 +185,7 @@ def fill_stage(run: BodyRun, node: tree.Stage, stage: BlockBuilder) -> int:
         run.reporter.enter(
             "in stage `{}`, block {} of {}", (node.label.text, index + 1, count), span
         )
+        run.reporter.allow_for_stage_block()
         value = _numbered(run, unit, index)
 
         def fill(inner: BlockBuilder, value: Value = value) -> int:

@@ -103,7 +103,7 @@ class Runner:
         """Adds what `fill` builds as one named node."""
         inner = into.child(x)
         block = inner.finish(kind, name, fill(inner))
-        self.reporter.work(len(block.outputs) // 4)
+        self.reporter.work(3 + len(block.outputs) // 4)
         return into.add_block(block, tuple(inner.inputs.values()), span, name, role)
 
     def _bound(
@@ -112,8 +112,10 @@ class Runner:
         callee = bound.callee
         if callee is IDENTITY:
             return x
-        if any(callee is target for target, _, _ in self.replacements):
-            return self._replacement(bound, into, x, defaults, span)
+        if self.replacements:
+            self.reporter.work(len(self.replacements) // 16)
+            if any(callee is target for target, _, _ in self.replacements):
+                return self._replacement(bound, into, x, defaults, span)
         arguments = complete(bound, defaults)
         if type(callee) is Layer:
             return self._layer(callee, arguments, bound, into, x, defaults, span)
@@ -136,7 +138,10 @@ class Runner:
         given = {**defaults.table.get(target, {}), **bound.arguments}
         takes = value.callee.parameters if type(value) is Bound else ()
         if given.get("init", 1) != 1 and "init" not in takes:
-            raise Fault(f"this `{target.name}` sets `init`, which its replacement cannot take")
+            raise Fault(
+                f"this `{target.name}` sets `init`, which its replacement cannot take",
+                "leave `init` out, or use a norm that has it",
+            )
         if type(value) is Bound:  # Options that both understand carry over.
             shared = {name: v for name, v in given.items() if name in takes}
             value = value.rebound({**shared, **value.arguments}, defaults)
@@ -246,7 +251,8 @@ def network_replacements(network: Callee, arguments: Arguments) -> list[tuple[Ca
 def check_replacement(target: Callee, value: Value) -> Value:
     if type(value) not in RUNNABLE or value is NONE.bare:
         raise Fault(
-            f"`{target.name}` can be replaced by a layer or chain, not by {describe(value)}"
+            f"`{target.name}` can be replaced by a layer or chain, not by {describe(value)}",
+            "`identity` leaves it out",
         )
     return value
 

@@ -121,7 +121,7 @@ class Bound:
     `sites` says where each argument was written, for errors only.
     """
 
-    __slots__ = ("_hash", "arguments", "callee", "defaults", "sites")
+    __slots__ = ("_cached_key", "arguments", "callee", "defaults", "sites")
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class Bound:
         sites: Mapping[str, Site] = {},
     ) -> None:
         self.callee, self.arguments, self.defaults, self.sites = callee, arguments, defaults, sites
-        self._hash: int | None = None
+        self._cached_key: Hashable | None = None
 
     def rebound(
         self, arguments: Arguments, defaults: Defaults, sites: Mapping[str, Site] = {}
@@ -148,18 +148,27 @@ class Bound:
         arguments = {**self.arguments, **arguments}
         return Bound(self.callee, arguments, defaults, {**kept, **sites})
 
-    def _key(self) -> Hashable:
-        return (self.callee, key_of(self.arguments), self.defaults)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, Bound) and hash(self) == hash(other) and self._key() == other._key()
+    def _is_shallow(self, levels: int = 3) -> bool:
+        inner = [v for a in self.arguments.values() for v in (a if type(a) is tuple else [a])]
+        if not levels or len(inner) > 16:
+            return not inner
+        return all(
+            value._is_shallow(levels - 1) if type(value) is Bound else type(value) is not tuple
+            for value in inner
         )
 
+    def _key(self) -> Hashable:
+        # Comparing calls nested in calls can take exponential time, so those go by identity.
+        if self._cached_key is None:
+            content = key_of(self.arguments) if self._is_shallow() else object()
+            self._cached_key = (self.callee, content, self.defaults)
+        return self._cached_key
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Bound) and self._key() == other._key())
+
     def __hash__(self) -> int:
-        if self._hash is None:
-            self._hash = hash(self._key())
-        return self._hash
+        return hash(self._key())
 
 
 Site: TypeAlias = tuple[tree.Expression, "Scope"]

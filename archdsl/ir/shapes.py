@@ -8,7 +8,8 @@ from __future__ import annotations
 from fractions import Fraction
 from typing import TypeAlias
 
-from archdsl.diagnostics import Fault
+from archdsl import limits
+from archdsl.diagnostics import Fault, LimitFault
 
 Shape: TypeAlias = tuple[int, ...]
 Stride: TypeAlias = tuple[int | Fraction, int | Fraction]
@@ -55,4 +56,6 @@ def over(a: Stride, b: Stride) -> Stride:
 
 
 def _plain(number: int | Fraction) -> int | Fraction:
+    if max(number.numerator, number.denominator).bit_length() > limits.NUMBER_BITS:
+        raise LimitFault(f"the strides so far multiply past the limit of {limits.NUMBER_BITS} bits")
     return number.numerator if number.denominator == 1 else number

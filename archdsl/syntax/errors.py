@@ -45,7 +45,7 @@ _IN_SHAPES = ("TIMES", "COMMA", "NAME")
 _FOREIGN = {
     "return": "a network returns its last tensor, or those that `output a, b` names",
     "elif": "write `else if`",
-    "import": 'write `use "other.arch"`',
+    "import": 'write `use "other.arch"`, or `use` and a shipped spec',
     "def": "write `block name(a, b) { … }`",
 }
 _FORMS = {
@@ -114,13 +114,15 @@ def _slip(span: Span, before: Sequence[Token], found: Token, accepted: Set[str])
     text = span.source.text
     if first in _FOREIGN:
         return _FOREIGN[first]
+    if found == "->" and first in ("input", "output"):
+        return f"`->` joins layers, and cannot follow an `{first}` line"
     if (first == "input" and len(before) > 1) or (first == "" and found.type in _IN_SHAPES):
         return "a shape is written `3x224x224`, or `[3, size, size]`"
     if found.type == "TIMES" and first != "stage":
         return f"repeats belong to a stage: `{_FORMS['stage']}`"
     if found == "{" and before[-1].type in ("TIMES", "COLON"):
         return "join the layers with `->`, or make them a block"
-    if text.startswith(("=>", ">", "->"), span.start) and first not in ("if", "require", "let"):
+    if text.startswith(("=>", ">"), span.start) and first not in ("if", "require", "let"):
         return "write `->` between layers"
     if found == "," and "NEWLINE" in accepted and first not in _FORMS:
         return "join layers with `->`"

@@ -43,6 +43,7 @@ HOSTILE = {
     "brackets": (net("conv(" + "(" * 10_000 + "1" + ")" * 10_000 + ", 1)"), limits.NESTING),
     "operators": (net("conv(" + "1 + " * 10_000 + "1, 1)"), limits.NESTING),
     "huge map": (net("upsample(99999) -> upsample(99999)"), limits.SIZE),
+    "huge strides": (net("for i in range(9999) { conv(1, 1, stride = 1e9) }"), limits.NUMBER_BITS),
     "huge text": ("# padding\n" * 30_000, limits.FILE_BYTES // 1024),
 }
 
@@ -73,6 +74,20 @@ def test_use_reads_only_specs(tmp_path):
     assert "private" not in str(raised.value)
 
 
-@pytest.mark.parametrize("name", ["resnet1202", "pyramidnet_a270"])
-def test_ten_times_the_deepest_network_is_within_the_limits(name):
-    assert len(archdsl.load(name, depth=12002).graph) > 40_000
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("resnet1202", {}), ("resnet1202", {"drop": 0.5}), ("pyramidnet_a270", {})],
+)
+def test_ten_times_the_deepest_network_is_within_the_limits(name, arguments):
+    assert archdsl.load(name, depth=12002, **arguments).ir.root.layers > 40_000
+
+
+def test_calls_that_double_forty_times_can_be_passed_and_compared():
+    lets = [f"let {v}{i + 1} = two({v}{i}, {v}{i})" for i in range(40) for v in "ab"]
+    before = [
+        "block two(f, g) { f -> g }",
+        "block keep(f) { tanh }",
+        "let a0 = relu\nlet b0 = relu",
+    ]
+    text = net("keep(a40) -> keep(b40)\nif a40 == b39 { relu }", "\n".join(before + lets))
+    assert len(archdsl.parse(text).graph) == 3
