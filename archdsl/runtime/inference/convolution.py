@@ -7,22 +7,22 @@ thread count give the same bits on every run.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from archdsl.runtime.inference import sparse
+from archdsl.runtime.inference import onednn, sparse
 from archdsl.runtime.inference.activations import RELU, Activation
 from archdsl.runtime.inference.costs import Method, cheapest
 from archdsl.runtime.inference.trace import Unsupported
 
 Kernel = Callable[[Tensor, Tensor | None], Tensor]
+Prepared = TypeVar("Prepared")
 
 _CHANNELS_LAST = torch.channels_last
 _NO_ACTIVATION: tuple[str, list[float], str] = ("none", [], "")
-_POINTWISE = [0, 0], [1, 1], [1, 1]
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Target:
     dtype: torch.dtype
     tuned_cpu: bool
     """Whether this is true float32 on a CPU for which the cost model holds."""
+    threads: int
+    """On such a CPU, methods and packed layouts are chosen for this many threads."""
 
     @property
     def alignment(self) -> int:
@@ -53,33 +55,17 @@ def computed_in(device: torch.device, dtype: torch.dtype) -> torch.dtype:
 def target_for(x: Tensor) -> Target:
     """The target that `x` and the present autocast and precision settings ask for."""
     device, dtype = x.device, computed_in(x.device, x.dtype)
-    onednn: Any = torch.backends.mkldnn
+    settings: Any = torch.backends.mkldnn
     tuned = (
         device.type == "cpu"
         and dtype is torch.float32
         and _capability() in ("AVX2", "AVX512")
-        and onednn.enabled
+        and settings.enabled
         # Winograd's transforms would magnify the error of products in reduced precision.
-        and {onednn.matmul.fp32_precision, onednn.conv.fp32_precision} <= {"none", "ieee"}
-        and _onednn() is not None
+        and {settings.matmul.fp32_precision, settings.conv.fp32_precision} <= {"none", "ieee"}
+        and onednn.available()
     )
-    return Target(device, dtype, tuned)
-
-
-@cache
-def _onednn() -> Any:
-    """torch's private operators to pack weights, convolve and accumulate; None if they fail."""
-    try:
-        private = torch.ops.mkldnn
-        pack, convolve = private._reorder_convolution_weight, private._convolution_pointwise.default
-        accumulate = private._convolution_pointwise_.binary
-        one = torch.ones(1, 1, 1, 1, dtype=torch.float32, device="cpu")
-        packed = pack(one * 2, *_POINTWISE, 1, [1, 1, 1, 1])
-        y = convolve(one, packed, None, *_POINTWISE, 1, *RELU.onednn)
-        accumulate(y, one, packed, None, *_POINTWISE, 1, "add", None, *RELU.onednn)
-    except (AttributeError, RuntimeError):
-        return None
-    return (pack, convolve, accumulate) if y.item() == 4 else None
+    return Target(device, dtype, tuned, torch.get_num_threads() if tuned else 0)
 
 
 @dataclass(eq=False)
@@ -126,7 +112,7 @@ class Kernels:
 
     def __init__(self, conv: Convolution, target: Target) -> None:
         self.conv, self.target = conv, target
-        self._prepared: dict[Any, Tensor] = {}
+        self._prepared: dict[Any, Any] = {}
 
     def choose(self, x: Tensor) -> Kernel:
         conv = self.conv
@@ -150,10 +136,11 @@ class Kernels:
                     return self._winograd(x.shape, out, method)
         return self._direct(x.shape, out)
 
-    def _once(self, key: Any, prepare: Callable[[], Tensor]) -> Tensor:
+    def _once(self, key: Any, prepare: Callable[[], Prepared]) -> Prepared:
         if key not in self._prepared:  # Never replaced or dropped: a CUDA graph may point to it.
             self._prepared.setdefault(key, prepare())
-        return self._prepared[key]
+        prepared: Prepared = self._prepared[key]
+        return prepared
 
     def _portable(self, x: Tensor, out: torch.Size) -> Kernel:
         """torch's own convolution, with cuDNN's fused forms where they apply."""
@@ -186,12 +173,10 @@ class Kernels:
     def _direct(self, shape: torch.Size, out: torch.Size) -> Kernel:
         """oneDNN, with the weights packed once and the rest of the step inside its kernel."""
         conv, bias = self.conv, self.conv.bias
-        pack, convolve, accumulate = _onednn()
+        _, _, convolve, accumulate = onednn.operators()
         geometry = conv.padding, conv.stride, conv.dilation, conv.groups
-        weight = self._once(
-            ("packed", _size_class(out[0] * out[2] * out[3])),
-            lambda: pack(conv.weight, *geometry, list(shape)),
-        )
+        packed = self._once("packed", lambda: onednn.Packed(lambda: conv.weight, geometry))
+        weight = packed.for_input(shape)
         activation = conv.activation.onednn if conv.activation else _NO_ACTIVATION
         in_place = conv.overwrites_residual and conv.activation in (None, RELU)
         relu = "relu" if conv.activation else None
@@ -265,28 +250,21 @@ class Kernels:
             return self._on_pixels(by_products, out)
 
         # The same products are a grouped 1x1 convolution, whose weights oneDNN can keep packed.
-        pack, convolve, _ = _onednn()
+        convolve, geometry = onednn.operators().convolve, onednn.pointwise(positions)
         image = torch.Size((1, positions * taken, 1, tiles))
         strides = _strides(image)
-        weight = self._once(
-            ("winograd", tile, _size_class(tiles)),
-            lambda: pack(
-                sparse.winograd_weights(conv.weight, tile).view(-1, taken, 1, 1),
-                *(*_POINTWISE, positions, list(image)),
-            ),
-        )
+
+        def grouped() -> Tensor:
+            return sparse.winograd_weights(conv.weight, tile).view(-1, taken, 1, 1)
+
+        weight = self._once(tile, lambda: onednn.Packed(grouped, geometry)).for_input(image)
 
         def by_groups(x: Tensor) -> Tensor:
             x = sparse.through(into, x).as_strided(image, strides)
-            products = convolve(x, weight, None, *_POINTWISE, positions, *_NO_ACTIVATION)
+            products = convolve(x, weight, None, *geometry, *_NO_ACTIVATION)
             return sparse.through(back, _pixels(products).view(-1, width))
 
         return self._on_pixels(by_groups, out)
-
-
-def _size_class(pixels: int) -> int:
-    """oneDNN's packing can depend on the size; packing again for each would hoard memory."""
-    return pixels.bit_length() // 4
 
 
 def _strides(shape: torch.Size) -> tuple[int, int, int, int]:

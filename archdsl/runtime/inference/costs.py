@@ -17,10 +17,11 @@ _PACKED_WEIGHT = 280e-6  # reading a packed weight,
 _PLAIN_WEIGHT = 440e-6  # reading and packing any other,
 _GATHERED = 41e-6  # each value read through a sparse table,
 _ENTRY = 1.6e-3  # each entry of such a table,
-_STORED = 500e-6  # and each value that a pass writes.
+_STORED = 160e-6  # each value that a pass writes,
+_HANDED_OVER = 340e-6  # and this much more if another core may read it next.
 # The time to call...
-_ONEDNN_CALL = 85
-_PRODUCT_CALL = 38
+_ONEDNN_CALL = 95
+_PRODUCT_CALL = 30
 _GATHER_CALL = 13
 
 # For one Winograd tile, the entries and rows of the tables into and out of it, pass by pass.
@@ -44,6 +45,7 @@ def estimates(out: torch.Size, taken: int, window: int, wide: bool) -> dict[Meth
     """The time of each method that applies, for `taken` input channels and this output shape."""
     batch, width, rows, columns = out
     pixels, threads, lanes = batch * rows * columns, torch.get_num_threads(), 16 if wide else 8
+    stored = _STORED + (_HANDED_OVER if threads > 1 else 0)
 
     def weights(matrices: int, outputs: int) -> int:
         return matrices * taken * -(-outputs // lanes) * lanes
@@ -56,17 +58,18 @@ def estimates(out: torch.Size, taken: int, window: int, wide: bool) -> dict[Meth
         return call + (weights(matrices, outputs) * each + edges) / threads
 
     def gather(count: int, passes: list[tuple[int, int]], values: int) -> float:
-        each = sum(n * (values * _GATHERED + _ENTRY) + m * values * _STORED for n, m in passes)
+        each = sum(n * (values * _GATHERED + _ENTRY) + m * values * stored for n, m in passes)
         return len(passes) * _GATHER_CALL + count * each / threads
 
     direct = weights(window**2, width) * (pixels * _DIRECT * 8 / lanes + _PACKED_WEIGHT)
     times = {Method("direct"): _ONEDNN_CALL + direct / threads}
-    finish = pixels * width * _STORED / threads
+    finish = pixels * width * stored / threads
     if window == 1:
         times[Method("product")] = multiply(pixels, 1, width, packed=False) + finish
     elif pixels <= _MOST_PIXELS:
-        products = multiply(pixels, 1, 9 * width, packed=False)
-        times[Method("taps")] = products + gather(pixels, [(9, 1)], width) + finish + _GATHER_CALL
+        if width <= taken:  # It writes nine times its output, so it only suits narrow ones.
+            products = multiply(pixels, 1, 9 * width, packed=False) + _GATHER_CALL
+            times[Method("taps")] = products + gather(pixels, [(9, 1)], width) + finish
         for (tile, two_passes), (into, back) in _PASSES.items():
             tiles = batch * -(-rows // tile) * -(-columns // tile)
             transforms = gather(tiles, into, taken) + gather(tiles, back, width) + finish

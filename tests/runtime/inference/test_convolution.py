@@ -7,9 +7,9 @@ from support.inference import assert_same, with_statistics
 from torch import nn
 
 import archdsl
-from archdsl.runtime.inference import convolution
+from archdsl.runtime.inference import convolution, onednn
 from archdsl.runtime.inference.activations import RELU
-from archdsl.runtime.inference.convolution import Convolution, Kernels, Target, target_for
+from archdsl.runtime.inference.convolution import Convolution, Kernels, target_for
 from archdsl.runtime.inference.costs import Method, cheapest, estimates
 
 pytestmark = pytest.mark.skipif(
@@ -65,6 +65,19 @@ def test_wide_layers_take_winograd_and_huge_images_do_not():
     assert cheapest(torch.Size((1, 256, 1024, 1024)), 256, 3, wide=False) == Method("direct")
 
 
+def test_no_shape_makes_onednn_convert_weights_on_every_call(capfd):
+    model = nn.Sequential(nn.Conv2d(512, 512, 3, padding=1), nn.Conv2d(512, 256, 1, stride=2))
+    fast, inputs = archdsl.optimize(model), [torch.randn(n, 512, 7, 7) for n in (4, 8, 1)]
+    for x in inputs:
+        fast(x)
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        for x in inputs:
+            fast(x)
+    log = capfd.readouterr().out
+    assert ",convolution," in log
+    assert ",reorder," not in log
+
+
 def test_reduced_precision_products_switch_winograd_off():
     products = torch.backends.mkldnn.matmul
     before, products.fp32_precision = products.fp32_precision, "bf16"
@@ -75,7 +88,7 @@ def test_reduced_precision_products_switch_winograd_off():
 
 
 def test_without_the_private_operators_it_still_runs(monkeypatch):
-    monkeypatch.setattr(convolution, "_onednn", lambda: None)
+    monkeypatch.setattr(onednn, "available", lambda: False)
     model, x = with_statistics(archdsl.load("resnet20").to_torch()), torch.randn(2, 3, 32, 32)
-    assert target_for(x) == Target(x.device, torch.float32, tuned_cpu=False)
+    assert not target_for(x).tuned_cpu
     assert_same(archdsl.optimize(model)(x), model(x))
