@@ -131,14 +131,14 @@ def _sources(
 
     modules = {layer.path[:n] for layer in sources for n in range(1, len(layer.path) + 1)}
     used = {layer.path for layer in sources}
-    for layer in theirs:
-        if layer.path not in used and not backbone:
-            raise left_over(layer)
-        if layer.path not in used and _lengthens_a_stage(layer, modules, same_names):
+    for layer in (layer for layer in theirs if layer.path not in used):
+        if _lengthens_a_stage(layer, modules, same_names):
             raise ArchError(
                 f"the checkpoint's {layer.main} is in a block that the model's stage lacks",
                 "the checkpoint is of a deeper network",
             )
+        if not backbone:
+            raise left_over(layer)
     return sources
 
 

@@ -14,9 +14,14 @@ from archdsl.ir.shapes import show
 COUNTER = "num_batches_tracked"
 """Older checkpoints lack it, and a batch norm with a momentum never reads it."""
 _ROLES = ("weight", "bias", "running_mean", "running_var", COUNTER)
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
-_DOTTED_NUMBER = re.compile(r"(denselayer\d+\.(?:norm|conv))\.(?=\d)")
-"""Module names could once hold a dot: `norm.1` is today's `norm1`."""
+_RENAMES = (
+    # What DataParallel and torch.compile add.
+    (re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\."), ""),
+    # Module names could once hold a dot: `norm.1` is today's `norm1`.
+    (re.compile(r"(denselayer\d+\.(?:norm|conv))\.(?=\d)"), r"\1"),
+    # Two lists that run in step: each norm belongs with the convolution of its number.
+    (re.compile(r"\bbns\.(\d+)\."), r"convs.\1.bn."),
+)
 
 
 class Entry(NamedTuple):
@@ -55,7 +60,10 @@ def group_layers(tensors: Mapping[str, torch.Tensor]) -> list[Layer]:
     """The layers in the order of their first tensors, without the prefixes that wrappers add."""
     layers: dict[tuple[str, ...], Layer] = {}
     for key, tensor in tensors.items():
-        path = tuple(_DOTTED_NUMBER.sub(r"\1", _WRAPPERS.sub("", key)).split("."))
+        name = key
+        for pattern, replacement in _RENAMES:
+            name = pattern.sub(replacement, name)
+        path = tuple(name.split("."))
         path, role = (path[:-1], path[-1]) if path[-1] in _ROLES else (path, "weight")
         entries = layers.setdefault(path, Layer(path, {})).entries
         if role in entries:

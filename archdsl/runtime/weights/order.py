@@ -9,6 +9,7 @@ exactly one order is then left, the checkpoint is refused.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection
 from functools import partial
 from typing import TypeAlias
@@ -50,8 +51,10 @@ def align(ours: list[Layer], theirs: list[Layer], fresh: Collection[int], open_e
             search = attempt(modules.as_saved_but_side_parts)
     else:
         search = attempt(modules.by_number)
-        if len(search.found) > 1 and (paired := attempt(modules.by_number_in_pairs)).found:
-            search = paired
+        if len(search.found) != 1:
+            # Where nothing fits, the stricter search also stops nearer to the real fault.
+            paired = attempt(modules.by_number_in_pairs)
+            search = paired if paired.found or not search.found else search
     if len(search.found) > 1 and (alike := attempt(search.repeats_alike())).found:
         search = alike
     if not search.found:
@@ -87,8 +90,8 @@ class _Search:
         self._ours, self._fresh, self._open_end = ours, fresh, open_end
         self._rule, self._names_shortcuts = rule, names_shortcuts
         self._known: dict[tuple[Module, int], list[Order]] = {}
-        self.misfits: list[tuple[tuple[int, bool], Misfit]] = []
-        """Each with its position, and whether the two layers are at least of one kind."""
+        self.misfits: list[tuple[tuple[int, ...], Misfit]] = []
+        """Each with its position, and how much the two layers have in common."""
         self.found = self.orders(root, 0)
 
     def repeats_alike(self) -> Rule:
@@ -123,7 +126,7 @@ class _Search:
 
     def _fits(self, theirs: Layer, position: int) -> bool:
         if position == len(self._ours):
-            self.misfits.append(((position, False), left_over(theirs)))
+            self.misfits.append(((position,), left_over(theirs)))
             return False
         ours = self._ours[position]
         alike = ours.kind == theirs.kind
@@ -134,7 +137,9 @@ class _Search:
                 f"the checkpoint's {theirs.main} is in no shortcut, as the model's {ours.main} is"
             )
         if problem:
-            self.misfits.append(((position, alike), Misfit(problem, ours, theirs)))
+            a, b = ours.main.tensor.shape, theirs.main.tensor.shape
+            rank = (position, alike, len(a) == len(b), sum(map(operator.eq, a, b)))
+            self.misfits.append((rank, Misfit(problem, ours, theirs)))
         return not problem
 
     def _interleavings(self, module: Module, start: int) -> list[Order]:
