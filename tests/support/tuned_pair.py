@@ -62,7 +62,13 @@ network Mixed {
 # down those that a GPU takes.
 PATHS = {
     "default": {},
-    "large": {"_PIECE_SIZE": 350, "_HUGE_BYTES": 4096, "_WINOGRAD_WIDTH": 2, "_WINOGRAD_PIXELS": 1, "_SMALL_BATCH": 0},
+    "large": {
+        "_PIECE_SIZE": 350,
+        "_HUGE_BYTES": 4096,
+        "_WINOGRAD_WIDTH": 2,
+        "_WINOGRAD_PIXELS": 1,
+        "_SMALL_BATCH": 0,
+    },
     "any device": {"_is_cpu_float": lambda x: False, "_SMALL_BATCH": 0},
 }
 

@@ -55,26 +55,15 @@ def _recomputes(x: Tensor) -> bool:
 def _operator(layer: Any, x: Tensor) -> tuple[type[_Method], Any] | None:
     """The method and the settings for a convolution or a pooling that can be fused."""
     if _is_convolution(layer, x):
-        settings = (
-            layer.stride,
-            layer.padding,
-            layer.dilation,
-            False,
-            (0, 0),
-            layer.groups,
-        )
-        return _convolution_method(layer, x), settings
+        geometry = layer.stride, layer.padding, layer.dilation
+        return _convolution_method(layer, x), (*geometry, False, (0, 0), layer.groups)
     if _is_stock(layer, nn.MaxPool2d) and not layer.return_indices:
         window = layer.kernel_size, layer.stride, layer.padding
         return _MaxPool, (*window, layer.dilation, layer.ceil_mode)
     if _is_stock(layer, nn.AvgPool2d):
         window = layer.kernel_size, layer.stride, layer.padding
-        return _AveragePool, (
-            *window,
-            layer.ceil_mode,
-            layer.count_include_pad,
-            layer.divisor_override,
-        )
+        divisor = layer.count_include_pad, layer.divisor_override
+        return _AveragePool, (*window, layer.ceil_mode, *divisor)
     return None
 
 
@@ -113,7 +102,9 @@ def _call(step: Any, x: Tensor) -> Any:
     may count on."""
     # Dropout draws its random numbers in the order of memory.
     drops = isinstance(step, nn.Dropout) and step.training
-    known = step.__module__ == _Unit.__module__ or step.__module__.startswith("torch.")
+    origin = str(getattr(step, "__module__", ""))
+    is_layer = origin.startswith("torch.") and not getattr(step, "_modules", None)
+    known = is_layer or origin == _Unit.__module__
     return step(x.contiguous() if drops or not known else x)
 
 
@@ -216,11 +207,8 @@ def fuse_add(
     bn, owned = None, False
     if _is_eager(x) and _is_cpu_float(x) and isinstance(steps[-1], nn.BatchNorm2d):
         x, steps = fuse(x, *steps[:-1]), steps[-1:]
-        bn = (
-            steps[0]
-            if _is_eager(x) and _is_cpu_float(x) and _is_training_norm(steps[0], x)
-            else None
-        )
+        if _is_eager(x) and _is_cpu_float(x) and _is_training_norm(steps[0], x):
+            bn = steps[0]
     if bn is None:
         x, owned = _run(x, list(steps))
     skip, start = _summand(shortcut, skip, x)

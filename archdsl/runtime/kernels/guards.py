@@ -15,6 +15,9 @@ _ARE_TRANSFORMS_ACTIVE = getattr(
 _COUNT_DISPATCH_MODES = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _HAS_GLOBAL_HOOKS = getattr(nn.modules.module, "_has_any_global_hook", lambda: True)
 _HAS_STORAGE = getattr(torch._C, "_has_storage", lambda tensor: False)
+_FUNCTION_MODES = getattr(
+    torch.overrides, "_get_current_function_mode_stack", lambda: [None]
+)
 _SMALL_BATCH = 16
 
 
@@ -40,6 +43,8 @@ def _is_eager(x: Tensor) -> bool:
             _ARE_TRANSFORMS_ACTIVE() or _COUNT_DISPATCH_MODES() or _HAS_GLOBAL_HOOKS()
         )
         and getattr(torch.autograd.forward_ad, "_current_level", 0) < 0
+        # A default device is a mode too, but one that only places new tensors.
+        and all(type(mode).__name__ == "DeviceContext" for mode in _FUNCTION_MODES())
     )
 
 

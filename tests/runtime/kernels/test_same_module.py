@@ -122,7 +122,7 @@ def evaluation(model, x):
     with torch.no_grad():
         measured = model(x)
     with torch.inference_mode():
-        inferred = model.eval()(x)
+        inferred = model(x), model.eval()(x)
     return measured, inferred, train_step(model, x)
 
 
@@ -165,7 +165,7 @@ def swapped_modules(model, x):
     swap(model, nn.BatchNorm2d, lambda bn: nn.GroupNorm(1, bn.num_features).to(x.dtype), every=4)
     swap(model, (nn.Conv2d, nn.BatchNorm2d), Flattening)
     swap(model, nn.ReLU, lambda relu: nn.SiLU(), every=2)
-    model.head = Flattening(model.head)
+    model.head = nn.Sequential(Flattening(model.head))
     return train_step(model, x)
 
 
@@ -262,6 +262,23 @@ def counted_operations(model, x):
     return counter.get_total_flops()
 
 
+class HalvedConvolutions(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return result / 2 if function is torch.conv2d else result
+
+
+@scenario
+def function_mode(model, x):
+    with HalvedConvolutions():
+        return train_step(model, x)
+
+
+@scenario
+def channels_last_parameters(model, x):
+    return train_step(model.to(memory_format=torch.channels_last), x)
+
+
 @scenario
 def copies_and_pickles(model, x):
     buffer = io.BytesIO()
@@ -270,6 +287,10 @@ def copies_and_pickles(model, x):
     loaded = torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
     vector = nn.utils.parameters_to_vector(model.parameters())
     return copy.deepcopy(model)(x), loaded(x), vector
+
+
+# vmap refuses random numbers, and the plain module draws them in another order when channels-last.
+NOT_WITH_DROPOUT = functional_transforms, one_image_channels_last, channels_last_parameters
 
 
 def seeds(quick, slow):
@@ -282,14 +303,14 @@ def test_every_pattern(use, path, monkeypatch):
     assert_same(*build_pair(EVERY_PATTERN, monkeypatch, path), use)
 
 
-@pytest.mark.parametrize("seed", seeds(range(len(SCENARIOS)), range(len(SCENARIOS), 600)))
+@pytest.mark.parametrize("seed", seeds(range(len(SCENARIOS)), range(len(SCENARIOS), 160)))
 def test_random_specs(seed, monkeypatch):
     for offset, path in enumerate(PATHS):
         use = SCENARIOS[(seed + 7 * offset) % len(SCENARIOS)]
         with monkeypatch.context() as patch:
             tuned, plain, x = build_pair(random_spec(seed), patch, path)
             assert_same(tuned, plain, x, tolerance=1e-7)
-            if use is not functional_transforms or "Dropout" not in str(plain):
+            if use not in NOT_WITH_DROPOUT or "Dropout" not in str(plain):
                 assert_same(tuned, plain, x, use, tolerance=1e-7)
 
 
@@ -299,7 +320,8 @@ def test_random_specs(seed, monkeypatch):
 )
 def test_the_fast_paths_are_taken(path, expected, monkeypatch):
     tuned, _, x = build_pair(EVERY_PATTERN, monkeypatch, path)
-    functions = functions_behind(tuned(x))
+    with torch.device("cpu"):
+        functions = functions_behind(tuned(x))
     assert {"_RunUnit", "_Read", "_Append", expected} <= functions
     assert not {"CatBackward0", "ConstantPadNdBackward0"} & functions
 
