@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
 from archdsl.diagnostics import Fault, Span, did_you_mean, listed
 from archdsl.elaborate import arithmetic
-from archdsl.elaborate.habits import argument_hint, name_hint
+from archdsl.elaborate.binding import name_arguments
+from archdsl.elaborate.habits import name_hint
 from archdsl.elaborate.reporting import Reporter, origins
-from archdsl.elaborate.scope import BUILT_IN, Clash, Pending, Scope
+from archdsl.elaborate.scope import Clash, Pending, Scope
 from archdsl.elaborate.values import (
     BRANCHES,
     POISON,
@@ -24,7 +25,6 @@ from archdsl.elaborate.values import (
     Layer,
     Native,
     Poisoned,
-    Site,
     Tensor,
     Value,
     Written,
@@ -39,13 +39,6 @@ from archdsl.syntax import tree
 _STEPS = (*RUNNABLE, Tensor)
 _ATTRIBUTES = ("channels", "rows", "columns", "shape", "stride")
 _EVALUATING = object()
-
-
-def replaceable(name: str) -> Layer | None:
-    """The activation or norm of this name. Every network takes it as an argument."""
-    callee = getattr(BUILT_IN.names.get(name), "callee", None)
-    is_swappable = isinstance(callee, Layer) and callee.op.category in ("activation", "norm")
-    return callee if is_swappable else None
 
 
 class Evaluator:
@@ -274,70 +267,9 @@ class Evaluator:
     def _call(self, node: tree.Call, scope: Scope, defaults: Defaults) -> Value:
         base = self.callee(node.callee, scope, defaults)
         body = node.body and Body(node.body, scope.frozen(), defaults)
-        arguments, sites = self.arguments(base, node.arguments, scope, defaults, body)
+        arguments, sites = name_arguments(self, base, node.arguments, scope, defaults, body)
         bound = base.rebound(arguments, defaults, sites)
         return self.settle(bound, node.span) if bound.callee.noun == "function" else bound
-
-    def arguments(
-        self,
-        base: Bound,
-        written: Sequence[tree.Argument],
-        scope: Scope,
-        defaults: Defaults,
-        body: Body | None = None,
-    ) -> tuple[dict[str, Value], dict[str, Site]]:
-        """Names each argument: the body first, then positionals for what is unbound."""
-        callee = base.callee
-        merges = type(callee) is Layer and callee.op.branches is not None
-        if merges or (type(callee) is Native and not callee.parameters):
-            return {BRANCHES: self._branches(base, written, scope, defaults, body)}, {}
-        free = callee.parameters
-        if base.arguments:
-            free = tuple([name for name in free if name not in base.arguments])
-        values: dict[str, Value] = {}
-        sites: dict[str, Site] = {}
-        if body is not None:
-            if not free or (type(callee) is Layer and free[0] not in callee.op.operands):
-                raise Fault(f"`{callee.name}` takes no body in braces")
-            values[free[0]] = body
-        position = len(values)
-        for keyword, node in written:
-            if keyword:
-                name = keyword.text
-                if name not in callee.parameters:
-                    check_argument(callee, name, keyword.span)
-            elif position < len(free):
-                name, position = free[position], position + 1
-            else:
-                takes = f"it takes {listed(free)}" if free else "it takes none"
-                raise Fault(f"`{callee.name}` has no place for this argument", takes, node.span)
-            if name in values:
-                hint = f"in order, its arguments are {listed(free)}"
-                hint += "; input channels are never written" * (type(callee) is Layer)
-                raise Fault(f"`{callee.name}` is given `{name}` twice", hint, node.span)
-            values[name], sites[name] = self.value(node, scope, defaults), (node, scope)
-        return values, sites
-
-    def _branches(
-        self,
-        base: Bound,
-        written: Sequence[tree.Argument],
-        scope: Scope,
-        defaults: Defaults,
-        body: Body | None,
-    ) -> tuple[Value, ...]:
-        values = [*([body] if body else []), *base.arguments.get(BRANCHES, ())]
-        for keyword, node in written:
-            if keyword:
-                raise Fault(f"`{base.callee.name}` takes no named arguments", span=keyword.span)
-            if base.callee.noun == "function":
-                values.append(self.value(node, scope, defaults))
-            elif type(branch := self.step(node, scope, defaults)) is tuple:
-                values += [Chain(((item, node.span),), defaults) for item in branch]
-            else:
-                values.append(Chain(((branch, node.span),), defaults))
-        self.reporter.work(len(values))
-        return tuple(values)
 
     def settle(self, bound: Bound, span: Span) -> Value:
         """A function's result once it has all that it needs; until then, itself."""
@@ -369,15 +301,6 @@ class Evaluator:
                 scope.names[name.text] = self.value(default, scope, defaults)
                 scope.sites[name.text] = (default, scope)
         return scope
-
-
-def check_argument(callee: Callee, name: str, span: Span) -> None:
-    """Refuses a name that is no argument of the callee."""
-    known = [*callee.parameters, *callee.inputs]
-    if name not in known and not (callee.noun == "network" and replaceable(name)):
-        takes = f"it takes {listed(known)}" if known else "it takes no arguments"
-        hint = argument_hint(name, known) or takes
-        raise Fault(f"`{callee.name}` has no argument `{name}`", hint, span)
 
 
 def unknown_name(name: tree.Name, known: set[str]) -> Fault:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from archdsl import limits
 from archdsl.diagnostics import Diagnostic, Fault, LimitError, LimitFault, Span, SpecError
-from archdsl.elaborate.expressions import check_argument
+from archdsl.elaborate.binding import check_argument
 from archdsl.elaborate.interface import missing_input
 from archdsl.elaborate.lint import undefined_names
 from archdsl.elaborate.program import Program

@@ -7,7 +7,7 @@ from typing import Any
 
 from archdsl.diagnostics import Fault, LimitFault, Span
 from archdsl.elaborate import stages
-from archdsl.elaborate.expressions import replaceable
+from archdsl.elaborate.binding import name_arguments, replaceable
 from archdsl.elaborate.interface import Interface
 from archdsl.elaborate.reporting import origins
 from archdsl.elaborate.scope import Scope, SharedScope
@@ -150,7 +150,9 @@ class BodyRun:
             if keyword is None:
                 hint = "as in `default conv(kernel = 3)`"
                 raise Fault("`default` takes named arguments", hint, value.span)
-        arguments, _ = self.evaluator.arguments(base, node.arguments, self.scope, self.defaults)
+        arguments, _ = name_arguments(
+            self.evaluator, base, node.arguments, self.scope, self.defaults
+        )
         self.defaults = self.defaults.changed(base.callee, arguments)
         # A passed call carries the defaults of the place where it was written; change those too.
         name = node.target.text

@@ -7,7 +7,8 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, TypeAlias
 
 from archdsl.diagnostics import Fault, Span, listed
-from archdsl.elaborate.expressions import Evaluator, replaceable
+from archdsl.elaborate.binding import replaceable
+from archdsl.elaborate.expressions import Evaluator
 from archdsl.elaborate.habits import refuse_written_input_channels
 from archdsl.elaborate.interface import Interface
 from archdsl.elaborate.reporting import Reporter, origins
