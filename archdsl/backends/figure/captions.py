@@ -6,7 +6,8 @@ lists the values, or gives their range.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from decimal import Decimal
 from fractions import Fraction
 from itertools import combinations, groupby
 from types import MappingProxyType
@@ -18,7 +19,7 @@ from archdsl.ir.op import Op
 from archdsl.ir.ops.weighted import Conv
 from archdsl.ir.shapes import show
 
-Number: TypeAlias = int | Fraction | float
+Number: TypeAlias = Fraction | float
 Variables: TypeAlias = Mapping[str, Sequence[Number]]
 """What a formula may name, each with its value in every instance."""
 
@@ -100,14 +101,15 @@ def _formulas(values: Sequence[Number], variables: Variables, names: list[str]) 
             if list(values) == [x * y for x, y in zip(variables[a], variables[b], strict=True)]:
                 yield f"{a}·{b}"
         for name in names:
-            extra, *others = {v - x for v, x in zip(values, variables[name], strict=True)}
+            pairs = zip(values, variables[name], strict=True)
+            extra, *others = {Fraction(v) - Fraction(x) for v, x in pairs}
             if not others and len(set(values)) > 2:
                 yield f"{name} {'+' if extra > 0 else '−'} {number(abs(extra))}"
 
 
 def _rounded(exact: Number, like: Number) -> Number:
     """A layer holds a rate as a float, where its block was given a fraction."""
-    return float(exact) if isinstance(like, float) and abs(exact) < 10**300 else exact
+    return float(exact) if isinstance(like, float) and -1e300 < exact < 1e300 else exact
 
 
 def _multiple(values: Sequence[Number], name: str, given: Sequence[Number]) -> str | None:
@@ -127,14 +129,16 @@ def spread(values: Sequence[Number]) -> str:
 
 
 def number(value: Number) -> str:
-    if abs(value) >= 10**15:
-        return f"1e{len(str(abs(int(value)))) - 1}+"
+    if not -(10**15) < value < 10**15:
+        return f"{Decimal(int(value)):.2e}"
     return str(int(value)) if value == int(value) else f"{float(value):.3g}"
 
 
-def variable(name: str) -> str:
-    """`k×k conv` is how papers write a kernel."""
-    return "k" if name == "kernel" else clipped(name)
+def symbol(argument: str, others: Container[str]) -> str:
+    """`k×k conv` is how papers write a kernel. No two arguments get one symbol, and none `C`."""
+    if argument == "kernel" and "k" not in others:
+        return "k"
+    return clipped(argument) + "'" * (argument == CHANNELS)
 
 
 def progression(name: str, values: Sequence[Any], overall: str = "") -> str | None:
@@ -146,8 +150,8 @@ def progression(name: str, values: Sequence[Any], overall: str = "") -> str | No
     if all(value is False or value is None for value in runs) or (name, runs) == ("stride", [1]):
         return None
     if len(runs) == 1 and runs[0] is True:
-        return variable(name)
-    return f"{variable(name)} = {_course(values, runs, overall)}"
+        return name
+    return f"{name} = {_course(values, runs, overall)}"
 
 
 def _course(values: Sequence[Any], runs: list[Any], overall: str) -> str:

@@ -6,7 +6,7 @@ terms of the block's arguments.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
 from itertools import groupby
@@ -85,7 +85,7 @@ class Catalog:
         if target is None:
             return step.inputs
         if isinstance(target, Op):
-            kind = target.category if target.category == "activation" else type(target)
+            kind = target.category if target.category == "activation" else target.name
             return step.inputs, kind, captions.is_depthwise(step)
         run = self._units.run(step)
         if _is_written_out(run):
@@ -161,34 +161,34 @@ def _written_out(run: Run) -> list[Row]:
     return rows
 
 
-def _variables(units: Sequence[Unit], arguments: Sequence[str]) -> Variables:
+def _variables(units: Sequence[Unit], arguments: Mapping[str, str]) -> Variables:
     found: dict[str, list[Number]] = {}
-    for name in arguments:
+    for name, written in arguments.items():
         values = [unit.arguments.get(name) for unit in units]
-        columns = {captions.variable(name): values}
+        columns = {written: values}
         if all(isinstance(value, tuple) for value in values):
             sides = zip(*[value for value in values if isinstance(value, tuple)], strict=False)
-            columns = {f"{clipped(name)}[{i}]": list(side) for i, side in enumerate(sides)}
+            columns = {f"{written}[{i}]": list(side) for i, side in enumerate(sides)}
         for label, column in columns.items():
             numbers = [v for v in column if isinstance(v, int | Fraction | float)]
             if len(numbers) == len(column) and not isinstance(numbers[0], bool):
                 found[label] = numbers
-    found.setdefault(CHANNELS, [unit.entry[0] for unit in units])
+    found[CHANNELS] = [unit.entry[0] for unit in units]
     return found
 
 
 def _passed(
-    runs: Sequence[Sequence[Unit]], arguments: Sequence[str], variables: Variables
+    runs: Sequence[Sequence[Unit]], arguments: Mapping[str, str], variables: Variables
 ) -> Iterator[str]:
     """The arguments that the instances of one block pass to another inside it."""
-    for name in arguments:
+    for name, written in arguments.items():
         values = [units[0].arguments.get(name) for units in runs]
         numbers = [v for v in values if isinstance(v, int | Fraction | float)]
         uniform = all(u.arguments.get(name) == us[0].arguments.get(name) for us in runs for u in us)
         if uniform and len(numbers) == len(values) and not isinstance(numbers[0], bool):
-            label, text = captions.variable(name), captions.formula(numbers, variables, name)
-            if text != label:
-                yield f"{label} = {text}"
+            text = captions.formula(numbers, variables, name)
+            if text != written:
+                yield f"{written} = {text}"
 
 
 def _with_ends(diagram: Diagram, units: Sequence[Unit], variables: Variables) -> Diagram:

@@ -26,6 +26,7 @@ _LEGEND_GAP = 16.0
 _LEGEND_LINE = 19.0
 _PAGE = 1440.0
 """What a backbone may take of a 1,600 px page."""
+_LONGEST_U = 2 * _PAGE
 _MOST_ASPECT = 2.9
 
 
@@ -36,6 +37,8 @@ class _Choice(NamedTuple):
     size: Point
     grid: Grid
     beneath: bool
+    detours: int
+    """Wires, besides the main one, that are carried from a column to the next."""
 
     @property
     def whole(self) -> Point:
@@ -51,17 +54,19 @@ class _Choice(NamedTuple):
         excess = max(width / _PAGE, height / _PAGE, 1)
         longest = max(width / (1.9 if sideways else 1.15), height)
         breaks = 1 + 0.25 * (self.columns > 1) + 0.06 * (self.beneath != sideways)
+        breaks += 0.15 * min(self.detours, 6)
         return excess**4 * (longest + sqrt(width * height)) * breaks
 
 
 def compose(figure: Figure, sideways: bool) -> Drawing:
     painter = Painter(figure.backbone, sideways)
-    bent = None if sideways else u_shape(figure.backbone)
+    bent = u_shape(figure.backbone)
     sizes = {count: painter.size(count) for count in painter.column_counts()}
-    if bent and bent.height <= _PAGE:
+    if bent and bent.height <= _LONGEST_U:
         sizes = {0: (bent.width, bent.height)}
+    detours = {count: count and painter.detours(count) for count in sizes}
     choices = (
-        _Choice(count, size, grid, beneath)
+        _Choice(count, size, grid, beneath, detours[count])
         for grid in grids(figure.panels, sideways, _PAGE)
         for count, size in sizes.items()
         for beneath in (False, True)

@@ -94,6 +94,9 @@ class Painter:
         square = sqrt(self.length / (self._columns(1)[1][0] + 3 * _MARGIN))
         return sorted({1, 2, *(max(1, round(square * k)) for k in (0.7, 0.85, 1, 1.15, 1.3))})
 
+    def detours(self, count: int) -> int:
+        return sum(max(len(self._lanes[cut]) - 1, 0) for cut in self._cuts(count))
+
     def size(self, count: int) -> Point:
         return self.turned(self._columns(count)[1])
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from archdsl.backends.figure.branches import fold_branches
-from archdsl.backends.figure.captions import pace, progression
+from archdsl.backends.figure.captions import pace, progression, symbol
 from archdsl.backends.figure.diagram import Cell, Row
 from archdsl.backends.figure.flow import (
     Flow,
@@ -58,7 +58,7 @@ class Units:
 
     def __init__(self, root: Block) -> None:
         self._instances: dict[str, list[Block]] = {}
-        self._varying: dict[str, list[str]] = {}
+        self._varying: dict[str, dict[str, str]] = {}
         self._staged: dict[str, list[Block]] = {}
         self._paces: dict[tuple[str, str], str] = {}
         self._widest = 1
@@ -74,12 +74,14 @@ class Units:
         self._runs: dict[Block | int, Run] = {}
         self._mains: dict[Block | str, int | None] = {}
 
-    def varying(self, name: str) -> list[str]:
-        """The arguments in which the blocks of this name differ."""
+    def varying(self, name: str) -> dict[str, str]:
+        """The arguments in which the blocks of this name differ, each with its symbol."""
         if name not in self._varying:
             given = [block.arguments for block in self._instances.get(name, ())]
             names = dict.fromkeys(argument for arguments in given for argument in arguments)
-            self._varying[name] = [n for n in names if len({a.get(n) for a in given}) > 1]
+            self._varying[name] = {
+                n: symbol(n, names) for n in names if len({a.get(n) for a in given}) > 1
+            }
         return self._varying[name]
 
     def _pace(self, name: str, argument: str) -> str:
@@ -96,9 +98,9 @@ class Units:
         dense = len(units) > 1 and all(unit.grows for unit in units)
         widening = not dense and len(set(channels)) > 2 and channels == sorted(channels)
         said = False
-        for name in self.varying(first.name):
+        for name, written in self.varying(first.name).items():
             values = [unit.arguments.get(name) for unit in units]
-            if note := progression(name, values, self._pace(first.name, name) * run.stage):
+            if note := progression(written, values, self._pace(first.name, name) * run.stage):
                 notes.append(note)
                 said |= "→" in note and name == "width"
         if dense or (widening and not said):

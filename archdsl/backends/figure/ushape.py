@@ -1,7 +1,8 @@
 """An encoder and a decoder with nested skips, drawn as a U.
 
 The encoder runs down, the decoder up, and each skip straight across. A decoder's card lists its
-layers from the bottom, as its data flows.
+layers from the bottom, as its data flows. A U runs both down and to the right, so it serves for
+either direction.
 """
 
 from __future__ import annotations

@@ -47,6 +47,12 @@ def test_each_wiring_is_drawn_once_in_terms_of_its_arguments():
     assert {wire.style for wire in later.diagram.wires} == {"", "shortcut"}
 
 
+def test_no_two_things_share_a_symbol():
+    block = "block b(kernel, k, C) { residual(shortcut = B) { conv(k, kernel) -> conv(C, 1) } }"
+    svg = draw(network("b(3, 7, 9) -> b(5, 11, 13)", block))
+    assert {"kernel×kernel conv, k", "1×1 conv, C'", "C channels"} <= set(texts(svg))
+
+
 def test_only_shortcuts_that_change_shape_are_dashed():
     def dashed(body):
         return sum("stroke-dasharray" in p.attrib for p in elements(draw(network(body)), "path"))

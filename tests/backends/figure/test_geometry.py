@@ -1,5 +1,6 @@
 """Figures fit their page, nothing overlaps, and the wires are those of the graph."""
 
+import random
 from itertools import pairwise
 
 import networkx as nx
@@ -9,10 +10,13 @@ from support.figures import elements, faults, size, tangled_spec
 
 import archdsl
 from archdsl.backends.figure import DIRECTIONS, draw, views
-from archdsl.backends.figure.flow import open_all, unfold
+from archdsl.backends.figure.flow import inner_steps, open_all, unfold
 from archdsl.backends.figure.gather import gather, layer_row
 from archdsl.backends.figure.layout import lay_out
+from archdsl.backends.figure.repeats import fold_repeats
+from archdsl.backends.figure.units import Units
 from archdsl.files import shipped_names
+from archdsl.ir.op import Op
 
 SEEDS = [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 400))]
 
@@ -64,6 +68,23 @@ def test_random_specs_are_clean(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+def test_any_encoder_and_decoder_is_clean(seed):
+    rng = random.Random(seed)
+
+    def chain(least=1):
+        steps = rng.choices(["conv(4, 3)", "bn", "relu", "basic(4)"], k=rng.randint(least, 4))
+        return " -> ".join(steps or ["identity"])
+
+    levels = range(rng.randint(2, 4))
+    lines = [*(f"down{i}: {chain()}" for i in levels), chain(), "middle: conv(4, 1)"]
+    for i in reversed(levels):
+        skip = f"down{i}" + rng.choice(["", " -> conv(4, 1) -> bn -> relu"])
+        merge = rng.choice([f"add(relu, {skip})", f"concat({skip}, bn) -> conv(4, 1)"])
+        lines.append(rng.choice(["", f"up{i}: "]) + f"{merge} -> {chain(0)}")
+    assert_clean(archdsl.parse("network U {\ninput 4x8x8\n" + "\n".join(lines) + "\n}").ir)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_the_wires_are_the_edges_of_the_graph(seed):
     net = archdsl.parse(tangled_spec(seed))
     flow = unfold(net.ir.root, open_all, net.ir.input_names)
@@ -95,6 +116,22 @@ def test_unrelated_wires_never_run_on_one_line(seed):
                     related = other.source == wire.source or other.target == wire.target
                     assert related or high <= start or stop <= low
                 others.append((wire, low, high))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_folding_loses_no_layer(seed):
+    def count(flow):
+        return sum(
+            1 if isinstance(step.target, Op) else sum(count(u.flow) for u in units.run(step).units)
+            for step in inner_steps(flow)
+        )
+
+    for text in (any_spec(seed), tangled_spec(seed, 40)):
+        graph = archdsl.parse(text).ir
+        units = Units(graph.root)
+        flow = fold_repeats(views.backbone(graph, units))
+        assert count(flow) == graph.root.layers
+        assert sum(step.params for step in flow) == graph.root.params
 
 
 def test_the_checker_finds_each_kind_of_fault():
