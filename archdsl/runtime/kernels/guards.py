@@ -18,6 +18,9 @@ _HAS_STORAGE = getattr(torch._C, "_has_storage", lambda tensor: False)
 _FUNCTION_MODES = getattr(
     torch.overrides, "_get_current_function_mode_stack", lambda: [None]
 )
+# A default device, and the mode under which a CUDA recording is rehearsed, change no
+# result.
+_HARMLESS_MODES = "DeviceContext", "_DeviceOnly"
 _SMALL_BATCH = 16
 
 
@@ -43,8 +46,7 @@ def _is_eager(x: Tensor) -> bool:
             _ARE_TRANSFORMS_ACTIVE() or _COUNT_DISPATCH_MODES() or _HAS_GLOBAL_HOOKS()
         )
         and getattr(torch.autograd.forward_ad, "_current_level", 0) < 0
-        # A default device is a mode too, but one that only places new tensors.
-        and all(type(mode).__name__ == "DeviceContext" for mode in _FUNCTION_MODES())
+        and all(type(mode).__name__ in _HARMLESS_MODES for mode in _FUNCTION_MODES())
     )
 
 
