@@ -65,6 +65,12 @@ def test_a_recording_computes_on_aligned_channels(device, monkeypatch):
     assert all(width % 8 == 0 for width in widths)
 
 
+def test_a_default_device_does_not_stop_replay(device, replays):
+    with device:
+        Pair(device).warm()
+    assert replays() == 4
+
+
 def test_epochs_alternate_between_two_recordings(device, replays):
     pair = Pair(device)
     for _ in range(2):
@@ -270,6 +276,17 @@ def hook_every_module(model, x):
         return train_step(model, x)
 
 
+class DoubleLinear(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result * 2 if func is nn.functional.linear else result
+
+
+def intercept_functions(model, x):
+    with DoubleLinear():
+        return train_step(model, x)
+
+
 def checkpointed(model, x):
     return train_step(lambda x: checkpoint(model, x, use_reentrant=False), x)
 
@@ -284,7 +301,11 @@ def forward_mode(model, x):
 
 
 @pytest.mark.parametrize(
-    "step", [count_flops, hook_every_module, checkpointed, in_another_thread, forward_mode]
+    "step",
+    [
+        *(count_flops, hook_every_module, intercept_functions, checkpointed),
+        *(in_another_thread, forward_mode),
+    ],
 )
 def test_a_watched_call_is_not_replayed(device, replays, step):
     pair = Pair(device).warm()

@@ -35,7 +35,6 @@ def _is_intercepted() -> bool:
             torch.cuda.is_current_stream_capturing()
             or torch.is_anomaly_enabled()
             or _COUNT_DISPATCH_MODES()
-            or torch._C._len_torch_function_stack()
             or torch._C._autograd._top_saved_tensors_default_hooks(True)
         )
     except (AttributeError, TypeError):  # A torch without these private names.
