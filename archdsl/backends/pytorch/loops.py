@@ -76,7 +76,8 @@ def _item(name: str, column: Column, columns: list[Column], i: str) -> Code:
     if progression := _progression(column):
         a, b, d = progression
         parts = (Value(name, a), Value(f"{name}_step", abs(b)))
-        line = Text(f"{{}} {'+-'[b < 0]} {{}} * {i}", parts, loose=True)
+        step = i if abs(b) == 1 else f"{{}} * {i}"
+        line = Text(f"{{}} {'+-'[b < 0]} {step}", parts[: 1 + (step != i)], loose=True)
         return line if d == 1 else Text("{} / {}", (line, Value("scale", d)), loose=True)
     # Each unit takes the width of the one before, so one table serves both ends.
     for before, after in pairwise(columns):

@@ -42,7 +42,11 @@ class Signature:
         if not fixed:
             self._known[_IN] = self._entry
             for name in instances[0].arguments:
-                column = tuple([_constant(block.arguments.get(name)) for block in instances])
+                column: Column = tuple(
+                    [_constant(block.arguments.get(name)) for block in instances]
+                )
+                if set(map(type, column)) == {int, float} and max(map(abs, column)) < 2**53:
+                    column = tuple(map(float, column))
                 if None not in column and name != _IN:
                     self._known[name] = column
 
@@ -56,14 +60,14 @@ class Signature:
         formula = formula or self._new(value.name, column)
         if value.name in (_IN, _OUT):
             self._widths[column] = formula
-        if formula.template == "{}" and value.keyword and value.default is not None:
+        if formula == Formula("{}", (value.name,)) and value.keyword and value.default is not None:
             self._defaults.setdefault(formula.uses[0], value.default)
         return printing.in_place_of(value, self._code(formula))
 
     def _formula(
         self, value: Value, column: Column, constant: bool, reads_input: bool
     ) -> Formula | None:
-        if value.name == _IN:
+        if value.name == _IN or (value.name == "groups" and value.value != 1):
             if reads_input and _agree(column, self._entry):
                 return Formula("{}", (_IN,))
             # An input width is some earlier layer's output width, and is written the same way.
@@ -80,7 +84,8 @@ class Signature:
         return self._search(column, constant)
 
     def _search(self, column: Column, constant: bool) -> Formula | None:
-        names = sorted(self._known, key=lambda name: name == _IN)
+        # A stride is so small a number that it agrees with others by chance.
+        names = sorted([n for n in self._known if n != "stride"], key=lambda name: name == _IN)
         for name in names:
             if _agree(column, self._known[name]):
                 return Formula("{}", (name,))
@@ -107,9 +112,9 @@ class Signature:
         if constant:
             return
         for name in names:
-            k = self._known[name][row] // (wanted or 1)
-            if 1 < k <= _LARGEST_FACTOR:
-                yield Formula(f"{{}} // {k}", (name,)), lambda a, k=k: a // k
+            for k in (2, self._known[name][row] // (wanted or 1)):
+                if 1 < k <= _LARGEST_FACTOR:
+                    yield Formula(f"{{}} // {k}", (name,)), lambda a, k=k: a // k
         for pair in combinations(sorted(names, key=lambda name: name != _IN), 2):
             yield Formula("{} + {}", pair), lambda a, b: a + b
             yield Formula("{} * {}", pair), lambda a, b: a * b

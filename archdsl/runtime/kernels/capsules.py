@@ -6,12 +6,12 @@ from torch import nn
 
 def to_capsules(x: torch.Tensor, size: int) -> torch.Tensor:
     """A capsule is `size` channels at one position, never neighbouring pixels."""
-    return x.unflatten(1, (-1, size)).permute(0, 1, 3, 4, 2).flatten(1, 3)
+    return torch.unflatten(x, 1, (-1, size)).permute(0, 1, 3, 4, 2).flatten(1, 3)
 
 
 def squash(x: torch.Tensor) -> torch.Tensor:
     # In this form both the value and the gradient are finite at zero.
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    length: torch.Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
     return x * (length / (1 + length * length))
 
 

@@ -98,7 +98,7 @@ class DropPath(nn.Module):
 
 
 def shuffle_channels(x: torch.Tensor, groups: int) -> torch.Tensor:
-    return x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
+    return torch.unflatten(x, 1, (groups, -1)).transpose(1, 2).flatten(1, 2)
 
 
 def crop_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
