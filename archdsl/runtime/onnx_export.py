@@ -6,6 +6,7 @@ The file holds the weights and nothing of the machine that wrote it. Exporting p
 from __future__ import annotations
 
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,6 +66,8 @@ def export_onnx(net: Network, weights: Path | None = None) -> bytes:
             )
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).strip().splitlines()[0]
+            if operator := re.search(r"torch\.ops\.aten\.(\w+)", cause):
+                cause = f"torch's exporter has no form for {operator[1]} with these sizes"
             raise ArchError(f"`{net.name}` cannot be written as ONNX: {cause}") from error
         assert program is not None
         _label(program.model, [*required], graph.output_names)

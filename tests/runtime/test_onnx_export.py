@@ -108,6 +108,33 @@ def test_two_labels_for_one_tensor_are_two_outputs():
     assert_agrees(net.to_torch(), session, [net.input_shape])
 
 
+RARER_LAYERS = """
+    prelu; elu; selu; mish; softplus; log_softmax; drop_path(0.2); channel_shuffle(2); channel_max;
+    group_norm(2); instance_norm; lrn(4, alpha = 0.5); zero_pad(1, 2); pixel_shuffle(2); conv(3, 2);
+    max_pool(2, ceil = true); avg_pool(3, stride = 2, padding = 1, ceil = true); global_max_pool;
+    adaptive_avg_pool(3); upsample(3, mode = bilinear); max_pool(3) -> resize(start)
+""".split(";")  # noqa: SIM905
+
+
+@pytest.mark.slow
+def test_layers_that_no_family_uses(tmp_path):
+    lines = [f"y{n}: start -> {layer.strip()}" for n, layer in enumerate(RARER_LAYERS)]
+    outputs = ", ".join(f"y{n}" for n in range(len(lines)))
+    net = archdsl.parse(
+        "\n".join(
+            ["network Rare {", "input 4x7x10", "start: tanh", *lines, f"output {outputs}", "}"]
+        )
+    )
+    model, content = exported(net, tmp_path)
+    assert_agrees(model, session_of(content), [net.input_shape])
+
+
+def test_a_layer_that_cannot_be_exported_is_named():
+    net = archdsl.parse("network Uneven {\n input 2x7x7\n adaptive_max_pool(3)\n}")
+    with pytest.raises(ArchError, match="no form for adaptive_max_pool2d"):
+        export_onnx(net)
+
+
 def test_a_missing_package_is_named_with_the_extra_to_install(monkeypatch):
     monkeypatch.setattr(onnx_export, "find_spec", lambda name: name == "onnx" or None)
     with pytest.raises(ArchError, match=r"(?s)needs onnxscript.*archdsl\[onnx\]"):

@@ -16,6 +16,8 @@ from archdsl.runtime.inference.recognise import channels
 
 # How many values the widest feature map of a slice may hold, for each thread.
 _SLICE_VALUES = 1 << 19
+# With more threads' worth, a map would be too large for glibc to keep when it is freed.
+_MOST_THREADS = 8
 
 Values = dict[fx.Node, Any]
 Step = tuple[fx.Node, Callable[..., Any], tuple[fx.Node, ...], list[fx.Node]]
@@ -55,7 +57,7 @@ class _Stretch:
 
     def _slices(self, x: Tensor) -> int:
         batch, _, rows, columns = x.shape
-        room = _SLICE_VALUES * torch.get_num_threads()
+        room = _SLICE_VALUES * min(torch.get_num_threads(), _MOST_THREADS)
         return -(-batch // max(1, int(room / max(1, rows * columns * self.widest))))
 
     def _run(self, values: Values) -> Values:
