@@ -49,7 +49,8 @@ def _arguments():
     add("--seconds", type=float, default=2, help="add rounds until a case has run this long")
     add("--budget", type=float, default=float("inf"), help="start no case after so many seconds")
     add("--cpu-time", action="store_true", help="for a busy machine: CPU time on one thread")
-    add("--no-memory", action="store_true", help="leave out the profiled step on a CPU")
+    add("--no-memory", action="store_true", help="do not profile memory on a CPU")
+    add("--no-autotune", action="store_true", help="leave cudnn.benchmark off, for everyone")
     add("--json", type=Path, help="also write every measurement here, after each case")
     return parser.parse_args()
 
@@ -66,14 +67,15 @@ def _cases(options):
 
 def _machine(options):
     if options.device == "cuda":
-        return machine.describe(accelerator=torch.cuda.get_device_name())
+        tuning = f"cuDNN autotuning {'off' if options.no_autotune else 'on'}"
+        return machine.describe(tuning, accelerator=torch.cuda.get_device_name())
     threads = "CPU time of one thread" if options.cpu_time else f"{options.threads} threads"
     return machine.describe(torch.backends.cpu.get_cpu_capability(), threads)
 
 
 def main(options):
     torch.set_num_threads(1 if options.cpu_time else options.threads)
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = not options.no_autotune
     names = contenders.NAMES if "all" in options.contenders else options.contenders
     clock = time.process_time if options.cpu_time else time.perf_counter
     run = {"machine": _machine(options), "cases": [], "skipped": []}
