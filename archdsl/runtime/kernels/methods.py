@@ -147,19 +147,23 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
 
 
 class _Pointwise(_Direct):
-    """A 1×1 convolution as matrix products: one for each thread, if the matrix is
-    small."""
+    """A 1×1 convolution as matrix products. A small matrix gets one product for each
+    thread, and is transposed where the products are quicker so."""
+
+    def __init__(self, settings: Any, weight: Any, x: Tensor) -> None:
+        super().__init__(settings, weight, x)
+        self.is_small = weight.numel() <= 1 << 17
+        self.sums_transposed = self.is_small and weight.shape[0] % 8 == 0
+        self.transposed: Tensor | None = None
 
     def images_per_piece(self, x: Tensor, pixels: int) -> int:
         # Every piece reads the whole matrix, so it should be several times as large.
-        return max(
-            _images_per_piece(x, x.shape[1] * pixels),
-            int(4 * self.weight.shape[0] // pixels),
-        )
+        enough = int(4 * self.weight.shape[0] // pixels)
+        return max(_images_per_piece(x, x.shape[1] * pixels), enough)
 
     def matrices(self, x: Tensor) -> Tensor:
         count = torch.get_num_threads()
-        if x.numel() // x.shape[1] % count or self.weight.numel() > 1 << 18:
+        if x.numel() // x.shape[1] % count or not self.is_small:
             count = 1
         return x.permute(0, 2, 3, 1).view(count, -1, x.shape[1])
 
@@ -175,9 +179,10 @@ class _Pointwise(_Direct):
         return out
 
     def forward(self, x: Tensor, out: Tensor | None) -> Tensor:
-        return self.multiply(
-            _channels_last(self.sample(x)), self.weight.flatten(1).T, out
-        )
+        if self.transposed is None:
+            matrix: Tensor = self.weight.flatten(1).T
+            self.transposed = matrix.contiguous() if self.is_small else matrix
+        return self.multiply(_channels_last(self.sample(x)), self.transposed, out)
 
     def input_grad(self, x: Tensor, grad: Tensor, out: Tensor | None) -> Tensor:
         if self.settings[0] == (1, 1):
@@ -187,18 +192,19 @@ class _Pointwise(_Direct):
         return out
 
     def tally(self, x: Tensor, grad: Tensor) -> None:
-        left, right = (
-            self.matrices(grad).mT,
-            self.matrices(_channels_last(self.sample(x))),
-        )
+        left, right = self.matrices(grad), self.matrices(_channels_last(self.sample(x)))
+        if self.sums_transposed:
+            left, right = right, left
         if self.total is not None and self.total.shape[0] != left.shape[0]:
-            self.total[0] += _add_product(None, left, right).sum(0)
+            self.total[0] += _add_product(None, left.mT, right).sum(0)
         else:
-            self.total = _add_product(self.total, left, right)
+            self.total = _add_product(self.total, left.mT, right)
 
     def weight_grad(self) -> Tensor:
-        total: Tensor = self.total
-        return (total.sum(0) if total.shape[0] > 1 else total).view(self.weight.shape)
+        total: Tensor = self.total.sum(0) if len(self.total) > 1 else self.total[0]
+        return (total.T.contiguous() if self.sums_transposed else total).view(
+            self.weight.shape
+        )
 
 
 class _Winograd(_Direct):

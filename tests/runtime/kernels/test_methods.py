@@ -27,7 +27,8 @@ def test_any_size_in_any_pieces(method, seed, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 3)
     kernel = 1 if method == "_Pointwise" else 3
     strides = [1, 2, (1, 3)] if method in ("_Direct", "_Pointwise") else [1]
-    inputs, outputs, batch, rows, columns = (rng.choice([1, 2, 4, 5, 7, 10]) for _ in range(5))
+    inputs, batch, rows, columns = (rng.choice([1, 2, 4, 5, 7, 10]) for _ in range(4))
+    outputs = rng.choice([1, 3, 8, 8])
     conv = nn.Conv2d(inputs, outputs, kernel, rng.choice(strides), kernel // 2, bias=False).double()
     x = memory._channels_last(torch.randn(batch, inputs, rows, columns, dtype=torch.float64))
     unit = _Unit(None, False, getattr(methods, method), _operator(conv, x)[1])
