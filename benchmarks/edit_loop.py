@@ -25,7 +25,7 @@ _TORCHINFO = """
 import torchinfo, torchvision
 print(torchinfo.summary(torchvision.models.resnet50(), (1, 3, 224, 224), verbose=0))
 """
-# Laid out by the same Graphviz library as archdsl's figure, so that `dot` need not be installed.
+# Laid out by the Graphviz that pygraphviz bundles, so that `dot` need not be installed.
 _TORCHVIEW = """
 import pygraphviz, torchview, torchvision
 view = torchview.draw_graph(torchvision.models.resnet50(), input_size=(1, 3, 224, 224))
