@@ -55,7 +55,7 @@ def test_helpers_are_pasted_only_where_used():
     ("spec", "arguments", "aligned"),
     [
         ("pyramidnet_a48", {}, True),
-        ("pyramidnet_a270", {"shortcut": "A_both"}, False),
+        ("pyramidnet_a48", {"alpha": 270, "shortcut": "A_both"}, False),
         ("pyramidnet_a48", {"relu": "sigmoid"}, False),
         ("densenet_bc100_k12", {}, False),
         ("resnet20", {}, False),
