@@ -19,7 +19,7 @@ from archdsl.runtime.kernels.winograd import _kernel_transform, _to_pixels, _to_
 # Winograd's method pays from this harmonic mean of the input and output widths. With
 # AVX-512 the arithmetic that it saves is cheaper, and elsewhere `embedding_bag` has no
 # generated kernel.
-_WINOGRAD_WIDTH = {"AVX2": 28, "AVX512": 96}.get(
+_WINOGRAD_WIDTH = {"AVX2": 32, "AVX512": 96}.get(
     torch.backends.cpu.get_cpu_capability(), 1 << 30
 )
 # With fewer pixels in the batch, transforming the kernel costs more than is saved.

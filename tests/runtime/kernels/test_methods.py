@@ -37,7 +37,7 @@ def test_any_size_in_any_pieces(method, seed, monkeypatch):
 
 
 def test_winograd_in_float32_keeps_six_digits(monkeypatch):
-    monkeypatch.setattr(methods, "_WINOGRAD_WIDTH", 28)
+    monkeypatch.setattr(methods, "_WINOGRAD_WIDTH", 32)
     torch.manual_seed(0)
     conv, x = nn.Conv2d(128, 128, 3, padding=1), torch.randn(4, 128, 14, 14).relu()
     assert methods._convolution_method(conv, x) is methods._Winograd
