@@ -57,7 +57,7 @@ class _Replayer:
                 watch = _ReplayWatch(root)
                 if watch.is_steady(root, self.own):
                     return _Recording(root, watch, run, inputs)
-            except Exception:
+            except (RuntimeError, AttributeError, LookupError, TypeError, ValueError):
                 continue
         return None
 
