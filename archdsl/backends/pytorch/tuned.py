@@ -158,8 +158,8 @@ class _Rewriter:
     def _fused(self, nodes: Sequence[Node]) -> list[Step]:
         if _has_dense_run(nodes):
             return [self._call("fuse_dense", nodes)]
-        # A network's own parts are the ones that users swap, and `fuse` minds the layout for them.
-        if self._is_root or any(_kind(node) in ("conv", "bn", "dropout") for node in nodes):
+        # Users hook blocks and swap a network's own parts, and `fuse` minds the layout for them.
+        if self._is_root or any(_kind(node) in ("", "conv", "bn", "dropout") for node in nodes):
             return [self._call("fuse", nodes)]
         return [self._steps[node.name] for node in nodes]
 
@@ -209,7 +209,7 @@ def returned(code: Code) -> Code:
 def class_attributes(block: Block) -> list[str]:
     """Lines that open the block's class."""
     entry = _dense_entry(block)
-    return [f'reader = "{attributes(block)[entry[-1].name]}"'] if entry else []
+    return [f'_reader = "{attributes(block)[entry[-1].name]}"'] if entry else []
 
 
 def container(block: Block) -> str:

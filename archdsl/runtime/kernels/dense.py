@@ -232,10 +232,10 @@ def _shares_buffer(x: Tensor) -> bool:
 def _input_widths(steps: list[Any]) -> list[int]:
     """The channels that enter each of the first steps, as long as they are dense
     layers in training that nothing watches. Such a class names its first convolution
-    as its `reader`."""
+    as its `_reader`."""
     widths: list[int] = []
     for layer in steps:
-        conv = getattr(layer, vars(type(layer)).get("reader", ""), None)
+        conv = getattr(layer, vars(type(layer)).get("_reader", ""), None)
         if not (
             isinstance(conv, nn.Conv2d)
             and _is_stock(layer, type(layer))
@@ -273,5 +273,5 @@ def fuse_dense(x: Tensor, *steps: Any) -> Tensor:
 class DenseSequential(FusedSequential):
     """A sequence in which dense layers share one buffer."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _run_layers(self, x: Tensor) -> Tensor:
         return fuse_dense(x, *self)

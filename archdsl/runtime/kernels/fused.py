@@ -98,14 +98,26 @@ def _pools_first(conv: Any, pool: Any, x: Tensor) -> bool:
 
 
 def _call(step: Any, x: Tensor) -> Any:
-    """Calls a step that is not fused. Code from elsewhere gets the layout that it
-    may count on."""
+    """Calls a step that is not fused. Hooks and code from elsewhere get the usual
+    layout."""
+    origin = str(getattr(step, "__module__", ""))
+    is_ours = origin == _Unit.__module__
+    if isinstance(step, nn.Module) and not _is_stock(step, type(step)):
+        if not (is_ours and step._forward_hooks):
+            return step(x.contiguous())
+        with step.register_forward_hook(_hand_over, prepend=True):
+            return step(x.contiguous())
+    if is_ours:
+        is_sequence = getattr(type(step), "forward", None) is FusedSequential.forward
+        return step._run_layers(x) if is_sequence else step(x)
+    is_layer = origin.startswith("torch.") and not getattr(step, "_modules", None)
     # Dropout draws its random numbers in the order of memory.
     drops = isinstance(step, nn.Dropout) and step.training
-    origin = str(getattr(step, "__module__", ""))
-    is_layer = origin.startswith("torch.") and not getattr(step, "_modules", None)
-    known = is_layer or origin == _Unit.__module__
-    return step(x.contiguous() if drops or not known else x)
+    return step(x if is_layer and not drops else x.contiguous())
+
+
+def _hand_over(module: nn.Module, inputs: Any, out: Tensor) -> Tensor:
+    return contiguous(out)
 
 
 def _advance(x: Tensor, steps: list[Any], owned: bool) -> tuple[Tensor, bool]:
@@ -239,4 +251,9 @@ class FusedSequential(nn.Sequential):
             self.add_module(name, layer)
 
     def forward(self, x: Tensor) -> Tensor:
+        """What other code calls. Within the network, `_call` keeps the layout
+        instead."""
+        return contiguous(self._run_layers(x))
+
+    def _run_layers(self, x: Tensor) -> Tensor:
         return fuse(x, *self)

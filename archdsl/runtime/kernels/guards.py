@@ -69,6 +69,7 @@ def _is_stock(module: object, kind: type[nn.Module]) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
+        or getattr(module, "_compiled_call_impl", None)
     )
 
 

@@ -371,11 +371,25 @@ def test_backward_under_autocast_keeps_the_precision_of_forward(monkeypatch):
     assert_same(*pair, late_autocast, tolerance=2e-4)
 
 
+@pytest.mark.parametrize("name", ["stem.conv1", "wide", "wide.0", "grown", "grown.1", "down"])
+def test_a_hook_may_view_and_change_an_output(name):
+    def hook(module, inputs, out):
+        inputs[0].view(len(out), -1)
+        out.view(len(out), -1).mul_(2)
+
+    def use(model, x):
+        with model.get_submodule(name).register_forward_hook(hook):
+            result = train_step(model, x)
+        return result, [len(module._forward_hooks) for module in model.modules()]
+
+    assert_same(*build_pair(EVERY_PATTERN), use)
+
+
 def test_part_of_a_stage_and_a_change_to_its_output():
     def use(model, x):
-        out = model.grown[:2](model.wide(model.stem[:3](x)).mul_(2))
+        out = model.grown[:2](model.wide(model.stem[:3](x)).mul_(2)).mul_(2)
         loss_of(out).backward()
-        return out
+        return out.view(-1)
 
     assert_same(*build_pair(EVERY_PATTERN), use)
 
