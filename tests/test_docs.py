@@ -48,7 +48,7 @@ def test_commands_parse(page):
 
 @each_page
 def test_links_lead_to_files(page):
-    prose = BLOCK.sub("", page.read_text("utf-8"))
+    prose = re.sub("`.*?`", "", BLOCK.sub("", page.read_text("utf-8")))
     for target in re.findall(r"(?:\]\(|src=\")(?!https?:|#)([^)\"#]+)", prose):
         assert (page.parent / target).exists(), target
 
