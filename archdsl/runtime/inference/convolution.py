@@ -162,7 +162,8 @@ class Kernels:
             return torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *geometry)
 
         fusable = conv.activation is RELU and conv.groups == 1 and dtype is not torch.float64
-        if not (fusable and x.is_cuda and torch.backends.cudnn.is_acceptable(x)):
+        # Not cudnn.is_acceptable, which leaves out bfloat16.
+        if not (fusable and x.is_cuda and torch.backends.cudnn.enabled):
             return separate
         try:
             fused(x, fused(x, None))
