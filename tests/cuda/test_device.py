@@ -38,6 +38,15 @@ def test_autocast_sees_fresh_weights_and_scaled_losses(replays, dtype):
     assert replays() == 0
 
 
+@pytest.mark.parametrize("kind", ["pyramid", "dense"])
+def test_cudnn_may_autotune(replays, monkeypatch, kind):
+    pair = Pair("cuda", kind).warm()
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    replays()
+    pair.warm(shape=(5, 3, 12, 12))
+    assert replays() == 4
+
+
 def test_each_stream_has_its_own_recording(replays):
     pair = Pair("cuda").warm()
     torch.cuda.synchronize()

@@ -131,8 +131,11 @@ def third_derivative(model, x):
 
 
 def batched_gradients(model, x):
-    y = model(x.requires_grad_())
-    return torch.autograd.grad(y, x, torch.stack([y, y * y]).detach(), is_grads_batched=True)
+    # Torch cannot batch the gradient of cuDNN's channels-last batch norm.
+    with torch.backends.cudnn.flags(enabled=False):
+        y = model(x.requires_grad_())
+        seeds = torch.stack([y, y * y]).detach()
+        return torch.autograd.grad(y, x, seeds, is_grads_batched=True)
 
 
 def change_the_output(model, x):
