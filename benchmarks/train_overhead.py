@@ -1,6 +1,6 @@
 """How much of a ResNet-20 training step in `archdsl train` is not the step itself.
 
-    python benchmarks/train_overhead.py [--data fashion-mnist] [--steps 20] [--rounds 3]
+    python benchmarks/train_overhead.py [--data fashion-mnist] [--steps 12] [--rounds 3]
 
 The overhead is measured in two ways. One is the time of the real loop outside its passes and its
 update: loading, augmentation, the schedule, the metrics and the progress bar. The other, which is
@@ -59,7 +59,7 @@ def real_loop(real):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--data", default="fashion-mnist")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 

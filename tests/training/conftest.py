@@ -8,6 +8,8 @@ def workplace(tmp_path, monkeypatch):
     from torchvision import datasets
 
     monkeypatch.chdir(tmp_path)
+    # The expected figures are float32's, so a machine with a GPU uses its CPU too.
+    monkeypatch.setattr("torch.accelerator.is_available", lambda: False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("archdsl.training.datasets.SYSTEM_FOLDER", tmp_path / "system")
     # Drawing takes longer than training on these data.

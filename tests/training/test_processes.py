@@ -15,6 +15,11 @@ from archdsl.training import Run
 TRAIN = "train tiny.arch --data digits --batch-size 16"
 
 
+@pytest.fixture(autouse=True)
+def children_see_no_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
 def rows(folder):
     return [row.model_dump(exclude={"seconds"}) for row in Run(folder).metrics]
 
@@ -37,7 +42,7 @@ def in_two(launcher, line):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     done = subprocess.run(
         [sys.executable, "-m", *f"{launch} {port} -m archdsl {line}".split()],
-        env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback},
+        env={**os.environ, "GLOO_SOCKET_IFNAME": loopback},
         capture_output=True,
         text=True,
         timeout=300,
