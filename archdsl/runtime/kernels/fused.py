@@ -143,14 +143,15 @@ def _advance(x: Tensor, steps: list[Any], owned: bool) -> tuple[Tensor, bool]:
             if x.is_cpu:
                 _forget_input(out, x)
             return _add_bias(out, layer), True
-        if _is_cpu_float(x):
+        # Alone and on whole vectors of channels, torch's own batch norm is quicker.
+        if _is_cpu_float(x) and (relu or x.shape[1] % 8):
             del steps[:relu]
             return _norm_add(x, None, step, 0, relu), not relu
     elif _is_stock(step, nn.Conv2d):
         x = _channels_last(x)
         operator = _operator(step, x) if _is_cpu_float(x) else None
         if operator is not None and (
-            torch.is_grad_enabled() or operator[0] is not _Direct
+            operator[0] is not _Direct or (torch.is_grad_enabled() and step.groups == 1)
         ):
             out = _apply_unit(_RunUnit, (x,), None, step, _Unit(None, False, *operator))
             return _add_bias(out, step), True
