@@ -14,9 +14,10 @@ from archdsl.elaborate.network import Elaborated, elaborate
 from archdsl.elaborate.program import Program, link
 from archdsl.elaborate.reporting import at_users_line
 from archdsl.elaborate.settings import as_text
+from archdsl.ir.code import pair
 from archdsl.ir.graph import Block, Graph
 from archdsl.ir.prune import prune
-from archdsl.ir.shapes import Shape, Stride
+from archdsl.ir.shapes import Shape
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -125,7 +126,7 @@ class Network:
         """The labelled feature maps that `backbone` can return, in running order."""
         root = self.ir.root
         return tuple(
-            Feature(label, root.shapes[t][0], _one_if_equal(root.strides[t]), root.shapes[t])
+            Feature(label, root.shapes[t][0], pair(root.strides[t]), root.shapes[t])
             for label, t in root.labels.items()
             if len(root.shapes[t]) == 3 and "." not in label
         )
@@ -253,7 +254,3 @@ class Network:
 
 def _is_stage(target: object) -> bool:
     return isinstance(target, Block) and target.kind == "stage"
-
-
-def _one_if_equal(stride: Stride) -> object:
-    return stride[0] if stride[0] == stride[1] else stride

@@ -33,6 +33,7 @@ from archdsl.elaborate.values import (
     not_a_step,
 )
 from archdsl.ir.builder import UNKNOWN
+from archdsl.ir.code import pair
 from archdsl.ir.shapes import require_rank, show
 from archdsl.syntax import tree
 
@@ -239,7 +240,7 @@ class Evaluator:
             case "stride":
                 entry = self.tensor(tree.Name(node.span, "input"), scope, defaults)
                 stride = entry.owner.stride_to(entry.number, owner, tensor.number)
-                return stride[0] if stride[0] == stride[1] else stride
+                return pair(stride)
         prefix = f"{tensor.label}."
         members = [label.removeprefix(prefix) for label in owner.labels if label.startswith(prefix)]
         known = [*_ATTRIBUTES, *[member for member in members if "." not in member]]

@@ -10,6 +10,7 @@ from archdsl.elaborate.scope import BUILT_IN, IDENTITY, NONE
 from archdsl.elaborate.values import Arguments, Bound, Defaults, Poisoned, Tensor, Value, Written
 from archdsl.files import LIBRARY
 from archdsl.ir.builder import UNKNOWN, BlockBuilder
+from archdsl.ir.code import pair
 from archdsl.ir.ops.merges import Add
 from archdsl.ir.shapes import UNIT_STRIDE, MisalignedFault, Shape, Stride, over, show, show_pair
 
@@ -83,7 +84,7 @@ def _require_downsampled_map(shortcut: Written, entry: Shape, shape: Shape, stri
 def _handed(shortcut: Value, shape: Shape, stride: Stride, defaults: Defaults) -> Value:
     if type(shortcut) is not Bound or type(shortcut.callee) is not Written:
         return shortcut
-    values = (shape[0], stride[0] if stride[0] == stride[1] else stride)
+    values = (shape[0], pair(stride))
     arguments = {
         name: value
         for name, value in zip(_HANDED, values, strict=True)

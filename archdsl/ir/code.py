@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeAlias
+from fractions import Fraction
+from typing import NamedTuple, TypeAlias, TypeVar
 
+_Side = TypeVar("_Side", int, int | Fraction)
 Constant: TypeAlias = bool | int | float | str | tuple[int, ...] | None
 
 
@@ -50,5 +52,6 @@ def option(name: str, value: Constant, default: Constant = None) -> Value:
     return Value(name, value, True, default)
 
 
-def pair(value: tuple[int, int]) -> int | tuple[int, int]:
+def pair(value: tuple[_Side, _Side]) -> _Side | tuple[_Side, _Side]:
+    """Rows and columns as one number, where they are equal."""
     return value[0] if value[0] == value[1] else value
