@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from archdsl.api import Network, load, parse
     from archdsl.diagnostics import ArchError, SpecError
+    from archdsl.engine import speed_up
     from archdsl.runtime.inference import optimize
     from archdsl.runtime.losses import margin_loss, reconstruction_loss
     from archdsl.runtime.weights import import_weights
@@ -25,6 +26,7 @@ __all__ = [
     "optimize",
     "parse",
     "reconstruction_loss",
+    "speed_up",
 ]
 
 _HOMES = {
@@ -34,6 +36,7 @@ _HOMES = {
     "margin_loss": "runtime.losses",
     "optimize": "runtime.inference",
     "reconstruction_loss": "runtime.losses",
+    "speed_up": "engine",
 }
 
 

@@ -6,34 +6,22 @@ import shlex
 from pathlib import Path
 
 import pytest
+from support.manual import BLOCK, run_examples
 
-import archdsl
 from archdsl import files, limits
 from archdsl.cli.main import _parser
-from archdsl.elaborate.program import link
 from archdsl.ir.ops import OPS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 @each_page
 def test_examples_run(page, tmp_path, monkeypatch):
-    """A spec is saved under the last `name.arch` that the text before it mentions."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    text, namespace = page.read_text("utf-8"), {}
-    for block in BLOCK.finditer(text):
-        language, code = block.groups()
-        if language == "arch":
-            if names := re.findall(r"`(\w+\.arch)`", text[: block.start()]):
-                Path(names[-1]).write_text(code, encoding="utf-8")
-            if link(files.text_source(code, page.name)).network:
-                assert archdsl.parse(code).warnings == ()
-        elif language == "python":
-            exec(compile(code, f"{page.name} example", "exec"), namespace)
+    run_examples(page.read_text("utf-8"), page.name)
 
 
 @each_page

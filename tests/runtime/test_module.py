@@ -48,11 +48,12 @@ def test_saved_models_and_written_files_work_in_a_fresh_process(tmp_path):
     script = """if True:
         import sys, torch
         cases = torch.load("cases.pt")
+        sys.modules["archdsl"] = None
         for name, title, state, x, y in cases:
             model = getattr(__import__(name), title)()
             model.load_state_dict(state)
             torch.testing.assert_close(model.eval()(x), y)
-        assert "archdsl" not in sys.modules
+        del sys.modules["archdsl"]
         for name, _, _, x, y in cases:
             torch.testing.assert_close(torch.load(name + ".pt", weights_only=False)(x), y)
     """

@@ -8,13 +8,19 @@ from __future__ import annotations
 import textwrap
 from typing import NamedTuple
 
-from archdsl.backends.pytorch import helpers, tuned
+from archdsl.backends.pytorch import helpers
 from archdsl.backends.pytorch.classes import ClassWriter
 from archdsl.backends.pytorch.printing import WIDTH
 from archdsl.ir.graph import Graph
 from archdsl.ir.shapes import show
 
 _RULE = "# " + "-" * (WIDTH - 2)
+_CLOSING = """try:
+    from archdsl import speed_up
+except ImportError:  # Without archdsl, the model runs as plain PyTorch.
+    pass
+else:
+    speed_up({})"""
 
 
 class Generated(NamedTuple):
@@ -23,11 +29,11 @@ class Generated(NamedTuple):
 
 
 def generate(graph: Graph, plain: bool = False) -> Generated:
-    writer = ClassWriter(graph, plain)
+    writer = ClassWriter(graph)
     parts = writer.write()
     name = writer.network_name
-    closing = [f"{name} = {wrap}({name})" for wrap in ([] if plain else tuned.decorators(graph))]
-    pasted = helpers.needed_by("\n".join([*parts, *closing]))
+    closing = [] if plain else [_CLOSING.format(name)]
+    pasted = helpers.needed_by("\n".join(parts))
     if pasted.definitions:
         parts += [f"{_RULE}\n# Helpers\n{_RULE}", *pasted.definitions]
     head = f"{_docstring(graph)}\n\n{pasted.imports}"

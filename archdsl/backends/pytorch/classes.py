@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from archdsl.backends.pytorch import helpers, loops, printing, steps, tuned
+from archdsl.backends.pytorch import helpers, loops, printing, steps
 from archdsl.backends.pytorch.names import GLOBALS, MODULE_ATTRIBUTES, Names, camel_case
 from archdsl.backends.pytorch.printing import INDENT
 from archdsl.backends.pytorch.shortcuts import padding_shortcut
@@ -41,8 +41,8 @@ def is_sequence(block: Block) -> bool:
 
 
 class ClassWriter:
-    def __init__(self, graph: Graph, plain: bool) -> None:
-        self._graph, self._plain = graph, plain or not tuned.pays(graph)
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self._globals = GLOBALS | helpers.names()
         self._class_names = Names(self._globals)
         self.network_name = self._class_names.take(graph.name)
@@ -79,8 +79,6 @@ class ClassWriter:
             for inner in needs:
                 self._collect(inner)
             forward = steps.plain_steps(block)
-            if not self._plain:
-                forward = tuned.rewrite(block, forward, self._graph)
             self._instances[block] = _Instance(block, forward, needs)
 
     def _classes_inside(self, block: Block) -> Iterator[Block]:
@@ -110,7 +108,7 @@ class ClassWriter:
             names = Names(MODULE_ATTRIBUTES)
             named = zip(block.nodes, parts, strict=True)
             builder, parts = "chain", [printing.keyword(names.take(n.name), p) for n, p in named]
-        return Call(builder if self._plain else tuned.container(block), tuple(parts))
+        return Call(builder, tuple(parts))
 
     def _class(self, group: list[_Instance]) -> str:
         blocks = [instance.block for instance in group]
@@ -149,8 +147,6 @@ class ClassWriter:
             self._constructors[block] = Call(name, tuple(arguments))
 
         text = [f"class {name}(nn.Module):"]
-        for line in [] if self._plain else tuned.class_attributes(first):
-            text += [INDENT + line, ""]
         if body:
             text += printing.lines(Call("__init__", tuple(declared)), 1, "def ", " -> None:")
             text += [f"{INDENT * 2}super().__init__()", *body, ""]
@@ -166,8 +162,7 @@ class ClassWriter:
             declared.append(Text(f"{name}: torch.Tensor{' | None = None' * optional}"))
         result = "torch.Tensor" if len(block.outputs) == 1 else "tuple[torch.Tensor, ...]"
         head = printing.lines(Call("forward", tuple(declared)), 1, "def ", f" -> {result}:")
-        returned = tuned.returned if is_root and not self._plain else lambda code: code
-        return head + steps.body_lines(block, forward, inputs, names, returned)
+        return head + steps.body_lines(block, forward, inputs, names)
 
 
 def _annotation(column: Column) -> str:

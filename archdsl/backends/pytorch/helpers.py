@@ -1,4 +1,4 @@
-"""Pastes helpers from `runtime/kernels` into generated files, each only where it is used.
+"""Pastes helpers from `library` into generated files, each only where it is used.
 
 The helpers are read as text, because importing them would import torch. They are formatted
 code, so a definition is simply what runs from one unindented line to the next.
@@ -12,7 +12,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import NamedTuple
 
-_FOLDER = Path(__file__).parents[2] / "runtime" / "kernels"
+_FOLDER = Path(__file__).parent / "library"
 _STRINGS_AND_COMMENTS = re.compile(r'"""[\s\S]*?"""|(?<!f)"(?:[^"\\\n]|\\.)*"|#.*')
 _GLOBAL_NAME = re.compile(r"(?<![.\w])[^\W\d]\w*\b(?!=[^=])")
 _DEFINITION = re.compile(

@@ -20,7 +20,7 @@ MODULE_ATTRIBUTES = frozenset(
     set_submodule share_memory smart_apply state_dict to to_empty train training type xpu
     zero_grad""".split()  # noqa: SIM905
 )
-GLOBALS = frozenset({*vars(builtins), "torch", "nn", "F", "self"})
+GLOBALS = frozenset({*vars(builtins), "torch", "nn", "F", "self", "speed_up"})
 
 
 class Names:

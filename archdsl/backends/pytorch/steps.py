@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -79,7 +79,6 @@ def body_lines(
     steps: Sequence[Step],
     inputs: Sequence[str],
     names: Names,
-    finish: Callable[[Code], Code],
 ) -> list[str]:
     """The statements of `forward`. A variable is used again once its tensor is no longer needed."""
     uses = Counter([*(t for step in steps for t in step.inputs), *block.outputs])
@@ -100,7 +99,7 @@ def body_lines(
         following = steps[index + 1] if index + 1 < len(steps) else None
         first = step.outputs[0]
         if following is None and step.outputs == block.outputs:
-            return result + printing.lines(finish(code), 2, "return ")
+            return result + printing.lines(code, 2, "return ")
         passed_on = following is not None and uses[first] == 1 and first in following.inputs
         if (
             following
@@ -120,7 +119,7 @@ def body_lines(
                 variables[tensor] = targets[-1]
             text[tensor] = Text(targets[-1])
         result += printing.lines(code, 2, f"{', '.join(targets)} = ")
-    returned = tuple([finish(text[tensor]) for tensor in block.outputs])
+    returned = tuple([text[tensor] for tensor in block.outputs])
     whole = printing.INDENT * 2 + f"return {', '.join(map(printing.flat, returned))}"
     if len(whole) <= printing.WIDTH or len(returned) == 1:
         return [*result, whole]

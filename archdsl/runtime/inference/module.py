@@ -24,7 +24,6 @@ from archdsl.runtime.inference.program import Program
 from archdsl.runtime.inference.recognise import recognise
 from archdsl.runtime.inference.rewrite import rewrite
 from archdsl.runtime.inference.trace import Unsupported, trace
-from archdsl.runtime.kernels.replay import _replayed_function
 
 _PROGRAMS_KEPT = 8
 _FIXED_ARGUMENTS = (type(None), bool, int, float, str)
@@ -191,6 +190,4 @@ def _build(
         warnings.warn(f"{name} runs without optimisation, because {reason}", stacklevel=6)
         return None
     program: Callable[..., Any] = Program(graph, sliced=target.device.type == "cpu")
-    if target.device.type == "cuda":
-        program = torch.no_grad()(_replayed_function(program))
     return lambda *tensors: tree_unflatten(program(*tensors), nesting)

@@ -39,7 +39,10 @@ def test_every_file_imports_only_torch_and_passes_ruff(tmp_path):
                 for line in source.splitlines()
                 if line.lstrip().startswith(("import ", "from "))
             ]
-            assert {line.split()[1].split(".")[0] for line in imports} == {"torch"}
+            assert {line.split()[1].split(".")[0] for line in imports} == {
+                "torch",
+                *["archdsl"] * (not plain),
+            }
     for command in (["check", "--extend-select", "I"], ["format", "--diff"]):
         ruff = [sys.executable, "-m", "ruff", *command, "--isolated", "--no-cache", tmp_path]
         result = subprocess.run(ruff, capture_output=True, text=True)
@@ -61,7 +64,7 @@ def test_helpers_are_pasted_only_where_used():
 
 def test_the_helpers_read_as_text_are_those_that_python_reads():
     found = {}
-    for path in (Path(archdsl.__file__).parent / "runtime" / "kernels").glob("*.py"):
+    for path in (Path(archdsl.__file__).parent / "backends" / "pytorch" / "library").glob("*.py"):
         for node in ast.parse(path.read_text("utf-8")).body:
             if isinstance(node, ast.Import | ast.ImportFrom | ast.Expr):
                 continue

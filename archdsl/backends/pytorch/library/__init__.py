@@ -1,0 +1,1 @@
+"""Layers that torch lacks. A generated file defines those that it uses."""
