@@ -212,7 +212,6 @@ FAULTS = {
     "layer2.1.bn3.bias": (torch.ones(8, device="meta"), "not an ordinary tensor"),
     "layer2.1.bn3.num_batches_tracked": (torch.ones(2), "num_batches_tracked"),
     "module.fc.bias": (torch.ones(5), "name the same tensor"),
-    "epoch": (3, "`epoch` in the checkpoint is not a named tensor"),
 }
 
 
@@ -258,10 +257,9 @@ def test_what_is_no_checkpoint(tmp_path, reference, state):
         (tmp_path / name).touch()
         assert_refused(model, tmp_path / name, "cannot read the checkpoint")
     assert_refused(model, tmp_path / "missing.pth", "no checkpoint file")
-    assert_refused(model, tmp_path, "no checkpoint file")
-    assert_refused(model, reference, r"state_dict\(\)")
+    assert_refused(model, tmp_path, "holds 3 checkpoints")
     assert_refused(model, {}, "no tensors")
-    assert_refused(model, {"student": state, "teacher": state}, "several state dicts")
+    assert_refused(model, {"student": state, "teacher": state}, "several networks")
 
 
 def test_what_is_no_model(state):

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from archdsl.diagnostics import ArchError, did_you_mean
-from archdsl.runtime.weights.checkpoint import Checkpoint, read_tensors
-from archdsl.runtime.weights.layers import COUNTER, Entry, Layer, group_layers, misfit
+from archdsl.runtime.weights.checkpoint import choose
+from archdsl.runtime.weights.errors import Remedy, WeightsError, command_hints
+from archdsl.runtime.weights.formats import read_file
+from archdsl.runtime.weights.layers import (
+    COUNTER,
+    Entry,
+    Layer,
+    fit_channels,
+    group_layers,
+    misfit,
+    other_channels,
+)
 from archdsl.runtime.weights.modules import series
 from archdsl.runtime.weights.order import Misfit, align, left_over
+from archdsl.runtime.weights.sources import Normalisation, locate
 
-__all__ = ["Imported", "import_weights"]
+__all__ = ["Imported", "command_hints", "import_weights"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,10 +39,21 @@ class Imported:
     """The model's keys that were left as they were."""
     unused: tuple[str, ...]
     """The checkpoint's keys that were not read."""
+    beside: tuple[str, ...] = ()
+    """What is saved beside the state dict, such as `epoch` or `state_dict_ema`."""
+    adapted: tuple[str, ...] = ()
+    """The model's keys that were fitted to another number of input channels."""
+    normalisation: Normalisation | None = None
+    """The `(mean, std)` that the source states, by channel of its own input, for pixels in 0…1."""
 
     def __repr__(self) -> str:
         parts = [f"loaded {len(self.loaded)} tensors"]
-        for words, keys in (("left as they were", self.fresh), ("unused", self.unused)):
+        for words, keys in (
+            ("adapted", self.adapted),
+            ("left as they were", self.fresh),
+            ("unused", self.unused),
+            ("also in the checkpoint", self.beside),
+        ):
             if keys:
                 more = f" and {len(keys) - 6} more" * (len(keys) > 6)
                 parts.append(f"{words}: {', '.join(keys[:6])}{more}")
@@ -39,39 +62,59 @@ class Imported:
 
 def import_weights(
     model: nn.Module,
-    checkpoint: Checkpoint,
+    checkpoint: str | os.PathLike[str] | Mapping[str, object] | nn.Module,
     *,
     new_head: bool = False,
     backbone: bool = False,
     fresh: str | Iterable[str] = (),
+    adapt: bool = False,
+    prefix: str | None = None,
 ) -> Imported:
-    """Fills a compiled model from a state dict, a `.pth` file or a `.safetensors` file.
+    """Fills a compiled model with the weights of any model that has the same layers.
 
-    The checkpoint may come from archdsl, torchvision, timm, pytorchcv or any model with the same
-    layers. One that does not fit raises ArchError, which names the first tensor at fault.
+    `checkpoint` is a state dict, a module, or the path of a file, a sharded checkpoint, a run's
+    folder or a folder as Hugging Face lays it out. A `str` such as `"timm/resnet18.a1_in1k"` that
+    is no path is fetched from Hugging Face; a `Path` never is. One that does not fit raises
+    ArchError, which names the first tensor at fault, and the model is unchanged.
 
     `new_head` leaves the classifier as it is, so the class counts may differ. `backbone` lets the
     checkpoint go on after the model's last layer. `fresh` names other submodules to leave as they
-    are. Auxiliary classifiers that the model lacks are passed over. The result lists all of these.
+    are. `adapt` fits the first convolution to other input channels, if they differ.
+
+    `prefix` chooses among several networks, by the start of their keys or by the name they are
+    saved under. It can also end the checkpoint's name, which is how a command line gives it:
+    `moco.pth#encoder_q`, or `last.pth#state_dict_ema` for averaged weights in place of raw ones.
+
+    Hints name these arguments. A command has them name its own flags, and no others, with
+
+        with command_hints("--new-head", "--fresh", "--adapt"):
+            report = import_weights(model, args.weights)
     """
     if not isinstance(model, nn.Module):
         raise ArchError(
             f"weights go into a module, but this is a {type(model).__name__}",
             "make one with `to_torch()`",
         )
-    state, tensors = model.state_dict(), read_tensors(checkpoint)
+    state, normalisation = model.state_dict(), None
+    saved: object = checkpoint.state_dict() if isinstance(checkpoint, nn.Module) else checkpoint
+    if isinstance(saved, str | os.PathLike):
+        file, named_prefix, normalisation = locate(saved)
+        saved, prefix = read_file(file), prefix or named_prefix
+    tensors, others, beside = choose(saved, prefix, state.values())
     ours, theirs = group_layers(state), group_layers(tensors)
     if not ours:
         raise ArchError("the model has no weights")
     kept = _named(ours, [fresh] if isinstance(fresh, str) else fresh)
     if new_head:
         kept |= _classifiers(ours)
+    if adapt and 0 not in kept:
+        ours[0] = ours[0]._replace(adapts=True)
     if len(theirs) > len(ours) and not any(map(_is_auxiliary, ours)):
         theirs = [layer for layer in theirs if not _is_auxiliary(layer)] or theirs
     try:
         sources = _sources(ours, theirs, kept, backbone)
     except Misfit as error:
-        raise ArchError(error.diagnostics[0].message, _hint(error, ours)) from None
+        raise _explained(error, ours) from None
 
     filled = {
         entry.key: source.entries[role]
@@ -79,13 +122,22 @@ def import_weights(
         for role, entry in layer.entries.items()
         if position not in kept and role in source.entries
     }
+    first = ours[0].main
+    adapted = [first.key] * (
+        ours[0].adapts and other_channels(first.tensor, filled[first.key].tensor)
+    )
+    for key in adapted:
+        filled[key] = Entry(filled[key].key, fit_channels(filled[key].tensor, state[key].shape[1]))
     state.update({key: _converted(Entry(key, state[key]), given) for key, given in filled.items()})
     model.load_state_dict(state)
     read = {entry.key for entry in filled.values()}
     return Imported(
         {key: entry.key for key, entry in filled.items()},
         tuple(key for key in state if key not in filled and not key.endswith(COUNTER)),
-        tuple(key for key in tensors if key not in read and not key.endswith(COUNTER)),
+        tuple(key for key in tensors if key not in read and not key.endswith(COUNTER)) + others,
+        beside,
+        tuple(adapted),
+        normalisation,
     )
 
 
@@ -159,16 +211,23 @@ def _lengthens_a_stage(layer: Layer, used: set[tuple[str, ...]], same_names: boo
     return (*layer.path[:depth], f"{place[0]}{place[1] - 1}") in used
 
 
-def _hint(error: Misfit, ours: list[Layer]) -> str:
+def _explained(error: Misfit, ours: list[Layer]) -> WeightsError:
+    remedies = []
     if error.ours is None:
-        return "if the model is the first part of that network, pass `backbone=True`"
-    if any(error.ours is ours[position] for position in _classifiers(ours)):
-        return "for another number of classes, pass `new_head=True`"
-    if error.ours is ours[0] and error.theirs:
-        a, b = error.ours.main.tensor.shape, error.theirs.main.tensor.shape
-        if (a[:1], a[2:]) == (b[:1], b[2:]) and a != b:
-            return f"for other input channels, pass `fresh={error.ours.name!r}`"
-    return "the spec and the checkpoint are different networks from this layer on"
+        remedies = [Remedy("if the model is the first part of that network", "backbone")]
+    elif any(error.ours is ours[position] for position in _classifiers(ours)):
+        remedies = [Remedy("for another number of classes", "new_head")]
+    elif (
+        error.ours is ours[0]
+        and error.theirs
+        and other_channels(ours[0].main.tensor, error.theirs.main.tensor)
+    ):
+        remedies = [
+            Remedy("to fit it to the model's input channels", "adapt"),
+            Remedy("to leave it as it is", "fresh", error.ours.name),
+        ]
+    otherwise = "the spec and the checkpoint are different networks from this layer on"
+    return WeightsError(error.diagnostics[0].message, *remedies, otherwise=otherwise)
 
 
 def _converted(ours: Entry, theirs: Entry) -> torch.Tensor:

@@ -1,73 +1,108 @@
-"""From a file or a saved dictionary to plain named tensors. Reading a file runs no code in it."""
+"""Takes one network's tensors out of all that a checkpoint holds."""
 
 from __future__ import annotations
 
-import argparse
-import os
-import pickle
-from collections.abc import Mapping
-from pathlib import Path
-from typing import TypeAlias
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple, TypeAlias
 
 import torch
 
-from archdsl.diagnostics import ArchError, listed
+from archdsl.diagnostics import ArchError, did_you_mean, listed
+from archdsl.runtime.weights.errors import Remedy, WeightsError
+from archdsl.runtime.weights.names import AVERAGED, words
 
-Checkpoint: TypeAlias = Mapping[str, object] | str | os.PathLike[str]
-_USUAL_KEYS = ("state_dict", "model_state_dict", "model")
+Tensors: TypeAlias = dict[str, torch.Tensor]
+
+_USUAL_NAMES = ("state_dict", "model_state_dict", "model")
+_MOST_LEVELS = 3
 
 
-def read_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    """The state dict, in its saved order, taken out of any dictionary that wraps it."""
-    saved = _read(Path(checkpoint)) if isinstance(checkpoint, str | os.PathLike) else checkpoint
+class Chosen(NamedTuple):
+    tensors: Tensors
+    """The chosen network's tensors, in the saved order."""
+    others: tuple[str, ...]
+    """The keys of the other tensors in its state dict."""
+    beside: tuple[str, ...]
+    """The names of all else that is saved."""
+
+
+def choose(saved: object, prefix: str | None, wanted: Iterable[torch.Tensor]) -> Chosen:
+    """The network under `prefix`, or else the only one with tensors of the wanted sizes."""
     if not isinstance(saved, Mapping):
-        raise ArchError(
-            f"a state dict or a file's path is needed, but this is a {type(saved).__name__}",
-            "pass its `state_dict()`" if isinstance(saved, torch.nn.Module) else None,
-        )
-    inner = {key: value for key, value in saved.items() if _is_state_dict(value)}
-    choices = [key for key in _USUAL_KEYS if key in inner] or list(inner)
-    if len(choices) > 1:
-        raise ArchError(
-            f"the checkpoint holds several state dicts: {listed(f'`{key}`' for key in choices)}",
-            f"pass the one you mean, as in `torch.load(path)[{choices[0]!r}]`",
-        )
-    tensors = inner[choices[0]] if choices else saved
-    if not tensors:
+        raise ArchError(f"a state dict is needed, but the checkpoint is a {type(saved).__name__}")
+    whole = dict(_state_dicts(saved, ""))
+    if not whole:
         raise ArchError("the checkpoint holds no tensors")
-    for key, value in tensors.items():
-        if not isinstance(key, str) or not isinstance(value, torch.Tensor):
-            raise ArchError(
-                f"`{key}` in the checkpoint is not a named tensor",
-                "pass a state dict, or a dictionary that has one under `state_dict`",
-            )
-    return dict(tensors)
+    parts = _under(whole, prefix) if prefix else whole
+    name = _the_network(parts, Counter(tensor.numel() for tensor in wanted))
+    others = tuple(key for key in whole[name] if key not in parts[name])
+    return Chosen(parts[name], others, tuple(_beside(saved, "", name)))
 
 
-def _is_state_dict(value: object) -> bool:
-    return (
-        isinstance(value, Mapping)
-        and bool(value)
-        and all(isinstance(item, torch.Tensor) for item in value.values())
+def several_networks(names: list[str]) -> WeightsError:
+    return WeightsError(
+        f"the checkpoint holds several networks: {listed(f'`{name}`' for name in names[:8])}",
+        Remedy("to choose one", "prefix", names[0]),
     )
 
 
-def _read(path: Path) -> object:
-    if not os.path.isfile(path):
-        raise ArchError(f"there is no checkpoint file at `{path}`")
-    try:
-        if path.suffix == ".safetensors":
-            from safetensors.torch import load_file
+def _join(name: str, key: object) -> str:
+    return f"{name}.{key}" if name else str(key)
 
-            return load_file(path)
-        # Training scripts often save their command line beside the weights.
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
+
+def _state_dicts(saved: Mapping[object, object], name: str) -> Iterator[tuple[str, Tensors]]:
+    """Each dictionary of named tensors, under the dotted keys that lead to it."""
+    named = {key: value for key, value in saved.items() if isinstance(key, str) and key}
+    if tensors := {k: v for k, v in named.items() if isinstance(v, torch.Tensor)}:
+        yield name, tensors
+    for key, value in named.items():
+        if isinstance(value, Mapping) and name.count(".") < _MOST_LEVELS - 1:
+            yield from _state_dicts(value, _join(name, key))
+
+
+def _beside(saved: Mapping[object, object], at: str, name: str) -> Iterator[str]:
+    for key, value in saved.items():
+        if isinstance(value, Mapping) and f"{name}.".startswith(f"{_join(at, key)}."):
+            yield from _beside(value, _join(at, key), name)
+        elif at != name or not isinstance(value, torch.Tensor):
+            yield _join(at, key)
+
+
+def _under(whole: dict[str, Tensors], prefix: str) -> dict[str, Tensors]:
+    """What lies under the outermost place of that name, be it a dictionary or the start of keys."""
+    sought = f".{prefix.strip('.')}."
+    places: dict[tuple[str, str], Tensors] = {}
+    for name, tensors in whole.items():
+        for key, tensor in tensors.items():
+            before, found, _ = f".{_join(name, key)}".partition(sought)
+            if found:
+                places.setdefault((name, before), {})[key] = tensor
+    if not places:
+        paths = (_join(name, key).split(".")[:-1] for name in whole for key in whole[name])
+        known = dict.fromkeys(part for path in paths for part in path[:3] if not part.isdigit())
         raise ArchError(
-            f"`{path}` is not a checkpoint of tensors and plain data, so it is not loaded",
-            "a pickled model can run code; save its `state_dict()` instead",
-        ) from None
-    except Exception as error:  # Both readers raise all kinds of errors on a damaged file.
-        reason = str(error).partition("\n")[0] or type(error).__name__
-        raise ArchError(f"cannot read the checkpoint `{path}`: {reason}") from None
+            f"the checkpoint has no tensors under `{prefix}`",
+            did_you_mean(prefix, known)
+            or (f"it has {listed(f'`{k}`' for k in list(known)[:8])}" if known else None),
+        )
+    depth = min(before.count(".") for _, before in places)
+    outermost = [place for place in places if place[1].count(".") == depth]
+    if len({name for name, _ in outermost}) < len(outermost):
+        raise several_networks([(before + sought).strip(".") for _, before in outermost])
+    return {place[0]: places[place] for place in outermost}
+
+
+def _the_network(parts: dict[str, Tensors], sizes: Counter[int]) -> str:
+    """Raw weights go before averaged ones, and a usual name before others."""
+    held = {
+        name: (Counter(tensor.numel() for tensor in tensors.values()) & sizes).total()
+        for name, tensors in parts.items()
+    }
+    most = max(held.values())
+    names = [name for name in parts if 2 * held[name] > most] or list(parts)
+    names = [name for name in names if AVERAGED.isdisjoint(words(name))] or names
+    names = [name for name in names if name in _USUAL_NAMES] or names
+    if len(names) > 1 and most:
+        raise several_networks([name for name in names if name] or names)
+    return names[0]

@@ -37,6 +37,8 @@ class Layer(NamedTuple):
 
     path: tuple[str, ...]
     entries: dict[str, Entry]
+    adapts: bool = False
+    """Whether it takes a convolution's weight for other input channels."""
 
     @property
     def name(self) -> str:
@@ -74,7 +76,8 @@ def group_layers(tensors: Mapping[str, torch.Tensor]) -> list[Layer]:
 
 def misfit(ours: Layer, theirs: Layer) -> str | None:
     """What keeps the checkpoint's layer from filling the model's, if anything."""
-    if not _same_values(ours.main.tensor, theirs.main.tensor):
+    a, b = ours.main.tensor, theirs.main.tensor
+    if not (_same_values(a, b) or (ours.adapts and other_channels(a, b))):
         return f"the checkpoint's {theirs.main} does not fit the model's {ours.main}"
     for role in _ROLES[:-1]:
         wanted, given = ours.entries.get(role), theirs.entries.get(role)
@@ -82,9 +85,33 @@ def misfit(ours: Layer, theirs: Layer) -> str | None:
             return f"the checkpoint's `{theirs.name}` has no `{role}` for the model's {wanted}"
         if given and not wanted:
             return f"the checkpoint's {given} has no place in the model's `{ours.name}`"
-        if wanted and given and not _same_values(wanted.tensor, given.tensor):
+        if (
+            wanted
+            and given
+            and wanted is not ours.main
+            and not _same_values(wanted.tensor, given.tensor)
+        ):
             return f"the checkpoint's {given} does not fit the model's {wanted}"
     return None
+
+
+def other_channels(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two convolutions' weights differ only in their input channels."""
+    same = (a.shape[:1], a.shape[2:]) == (b.shape[:1], b.shape[2:])
+    return a.dim() > 2 and same and a.shape != b.shape
+
+
+def fit_channels(weight: torch.Tensor, channels: int) -> torch.Tensor:
+    """A convolution's weight that gives the same result on an image with repeated channels.
+
+    For fewer channels the filters are summed. For more, each is divided among its copies.
+    """
+    had = weight.shape[1]
+    weight = weight.detach().double()
+    if channels < had:
+        return torch.stack([weight[:, i::channels].sum(1) for i in range(channels)], 1)
+    shares = [weight[:, i] / len(range(i, channels, had)) for i in range(had)]
+    return torch.stack([shares[i % had] for i in range(channels)], 1)
 
 
 def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
