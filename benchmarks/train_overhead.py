@@ -70,14 +70,14 @@ def main():
         options = {"subset": 128 * args.steps, "test_subset": 128, "epochs": 1, "precision": "fp32"}
         job = "resnet20", archdsl.load("resnet20"), data, options
         folder, row = jobs.start(*job, Path(scratch))
-        real = jobs.prepare(*job)[2]
+        real = jobs.prepare(*job).trainer
         rounds = [(bare_loop(real), *real_loop(real)) for _ in range(args.rounds)]
         saving = median(timed(jobs.save, folder, real, [row]) for _ in range(args.rounds))
 
     bare, whole, between = (
         1000 * median(times) / real.steps for times in zip(*rounds, strict=True)
     )
-    saving *= 1000 / (len(data.train(real.train_images.shape)) // 128)
+    saving *= 1000 / (len(data.train(real.train_images.shape, None)) // 128)
     device = real.accelerator.device
     where = torch.cuda.get_device_name() if device.type == "cuda" else device.type
     print(f"ResNet-20, batch 128, fp32, {where}, {torch.get_num_threads()} threads; ms per step")

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from archdsl.cli import common
-from archdsl.diagnostics import Source
+from archdsl.cli.runs import as_sources
+
+if TYPE_CHECKING:
+    from archdsl.training.run import Run
 
 EXAMPLES = """\
 archdsl compile pyramidnet_a270 --to torch -o net.py
 archdsl compile resnet50 --set classes=10 --plain
 archdsl compile resnet50 --to onnx --weights model.safetensors -o net.onnx
+archdsl compile runs/mine -o mine.onnx
 archdsl compile my.arch --to json
 """
 _BY_SUFFIX = {".onnx": "onnx", ".json": "json"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    common.add_spec(parser)
+    parser.add_argument("spec", metavar="SPEC", help=f"{common.SPEC_HELP}; or a run's folder")
+    common.add_settings(parser)
     common.add_output(parser)
     parser.add_argument(
         "--to",
@@ -26,21 +34,51 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="what to write (default: by the output's suffix, or else torch)",
     )
     parser.add_argument("--plain", action="store_true", help="torch: the textbook form, untuned")
-    parser.add_argument("--weights", type=Path, metavar="FILE", help="onnx: a checkpoint to embed")
+    parser.add_argument(
+        "--weights", metavar="SOURCE", help="onnx: a checkpoint, run or Hugging Face name to embed"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     target = args.to or _BY_SUFFIX.get(Path(args.output or "").suffix.lower(), "torch")
     if args.weights and target != "onnx":
         raise common.UsageError("--weights goes with --to onnx")
-    network = common.load(args.spec, args.settings)
-    read = list(network.sources)
+    stored = _run_at(args.spec)
+    if stored and (args.weights or args.settings):
+        raise common.UsageError("a run has its own weights and arguments; name its spec instead")
+    network = stored.network if stored else common.load(args.spec, args.settings)
+    read = [*network.sources, *as_sources(stored.files if stored else ())]
     content: str | bytes
-    if target == "onnx":
+    if target != "onnx":
+        content = network.source(args.plain) if target == "torch" else network.to_json()
+    elif stored:
+        from archdsl.training.export import run_to_onnx
+
+        content = run_to_onnx(stored)
+    elif args.weights:
+        from archdsl.training.export import spec_to_onnx
+
+        content = spec_to_onnx(network, args.weights, lambda line: print(line, file=sys.stderr))
+        read += as_sources(_files_of(args.weights))
+    else:
         from archdsl.runtime.onnx_export import export_onnx
 
-        content = export_onnx(network, args.weights)
-        read += [Source("weights", "", str(args.weights))] if args.weights else []
-    else:
-        content = network.source(args.plain) if target == "torch" else network.to_json()
+        content = export_onnx(network)
     common.emit(content, args.output, read)
+
+
+def _run_at(name: str) -> Run | None:
+    if not os.path.isdir(name):
+        return None
+    from archdsl.training.run import Run, is_run
+
+    return Run(name) if is_run(Path(name)) else None
+
+
+def _files_of(weights: str) -> list[Path]:
+    """The files that may hold these weights."""
+    if stored := _run_at(weights):
+        return stored.files
+    places = [Path(weights), Path(weights.rpartition("#")[0] or weights)]
+    inside = [path for place in places for path in place.glob("*") if path.suffix != ".onnx"]
+    return [*places, *inside]

@@ -5,36 +5,43 @@ from __future__ import annotations
 import argparse
 import json
 
-from archdsl.cli.train import add_data, require_extra
+from archdsl.cli import tables
+from archdsl.cli.runs import add_data, add_device, as_sources, require_extra
 
 EXAMPLES = """\
 archdsl evaluate runs/resnet20
 archdsl evaluate runs/mine --data more-photos/ --format json
+archdsl evaluate runs/* -o results.tex
 """
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="RUN", help="a folder that `archdsl train` wrote")
-    add_data(parser, " (default: the run's own test images)")
-    parser.add_argument("--format", choices=("text", "json"), default="text")
+    parser.add_argument("folders", metavar="RUN", nargs="+", help="folders that `train` wrote")
+    add_data(parser, " (default: each run's own test images)")
+    add_device(parser)
+    tables.add_format(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     require_extra("accelerate", "torchvision")
     from archdsl.training import Run
 
-    stored = Run(args.folder)
+    runs = [Run(folder) for folder in args.folders]
 
-    from archdsl.training import jobs, processes
+    from archdsl.training import evaluation, processes
 
-    with processes.launched():
-        score = jobs.evaluate(stored, args.data, args.data_dir)
+    with processes.launched(args.device):
+        scores = evaluation.evaluate(runs, args.data, args.data_dir)
         if not processes.is_first():
             return
-    if args.format == "json":
+    score = scores[0]
+    if len(runs) > 1 or args.output or args.format not in (None, "text", "json"):
+        read = as_sources([*(path for run in runs for path in run.files), args.data or ""])
+        tables.emit(evaluation.comparison(runs, scores), args, read)
+    elif args.format == "json":
         print(json.dumps({"accuracy": score.accuracy, **score._asdict()}))
     else:
         print(
-            f"{args.folder}: test accuracy {score.accuracy:.2%} "
+            f"{args.folders[0]}: test accuracy {score.accuracy:.2%} "
             f"({score.correct:,} of {score.images:,} images), loss {score.loss:.4f}"
         )

@@ -30,7 +30,8 @@ COMMANDS = {
     "fmt": "format specs",
     "lsp": "serve an editor through the Language Server Protocol",
     "train": "train a network on images",
-    "evaluate": "test a trained run again",
+    "evaluate": "test trained runs again, and compare them",
+    "predict": "classify images with a trained run",
     "plot": "plot the curves of training runs",
 }
 EXAMPLES = """\

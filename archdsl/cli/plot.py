@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from archdsl.cli import common
-from archdsl.cli.train import require_extra
+from archdsl.cli.runs import require_extra
 
 EXAMPLES = """\
 archdsl plot runs/resnet20 -o curves.png

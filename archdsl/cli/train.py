@@ -1,4 +1,4 @@
-"""`archdsl train`, and what `evaluate` and `plot` share with it."""
+"""`archdsl train`."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import argparse
 import math
 import os
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from archdsl.cli import common
+from archdsl.cli.runs import add_data, add_device, require_extra
 from archdsl.diagnostics import ArchError
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 EXAMPLES = """\
 archdsl train resnet20 --data fashion-mnist --epochs 10
 archdsl train my.arch --data photos/ --set input=3x64x64 -o runs/mine
+archdsl train resnet18 --data photos/ --weights timm/resnet18.a1_in1k
 archdsl train --resume runs/mine
 torchrun --nproc-per-node 4 -m archdsl train pyramidnet_a270 --data cifar10
 """
@@ -35,22 +36,18 @@ def _number(kind: type, least: int, below: float = math.inf) -> Callable[[str], 
     return parse
 
 
-def add_data(parser: argparse.ArgumentParser, remark: str = "") -> None:
-    parser.add_argument(
-        "--data", help=f"cifar10, cifar100, mnist, fashion-mnist, or a folder{remark}"
-    )
-    parser.add_argument("--data-dir", metavar="FOLDER", help="where a named data set's files are")
-
-
-def require_extra(*modules: str) -> None:
-    for module in modules:
-        if find_spec(module) is None:
-            raise ArchError(f"this command needs {module}", 'pip install "archdsl[train]"')
+def _source(text: str) -> str:
+    """A path is kept in full, so that the run records it. A name on Hugging Face is no path."""
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    is_path = os.path.exists(text) or os.path.exists(text.rpartition("#")[0])
+    return os.path.abspath(text) if is_path else text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_spec(parser, nargs="?")
-    add_data(parser, " of those or of images by class")
+    add_data(parser)
+    add_device(parser)
     parser.add_argument("-o", "--output", metavar="RUN", help="a new folder (default: runs/SPEC)")
     parser.add_argument(
         "--resume",
@@ -59,7 +56,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="RUN",
         help="continue RUN; without RUN, continue the run at -o, or start it if there is none",
     )
-    add = parser.add_argument_group("recipe").add_argument
+    tuning = "With --weights, the defaults are for fine-tuning: adam, batches of 32 and a warm-up."
+    add = parser.add_argument_group("recipe", tuning).add_argument
     count, amount = _number(int, 1), _number(float, 0, 10**30)
     add("--epochs", type=count, metavar="N", help="default: 30")
     add("--batch-size", type=count, metavar="N", help="over all processes (default: 128)")
@@ -74,9 +72,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=_number(int, 0, 2**64), metavar="N", help="default: 0")
     add("--subset", type=count, metavar="N", help="train on only N images")
     add("--test-subset", type=count, metavar="N", help="test on only N images")
-    add("--weights", type=os.path.abspath, metavar="PATH", help="start from a weights file or run")
-    add("--new-head", action="store_true", default=None, help="…except for the classifier")
-    add("--fresh", action="append", metavar="LAYER", help="…or for this layer; may be repeated")
+    add("--weights", type=_source, metavar="SOURCE", help="a file, run or Hugging Face name")
+    add("--new-head", action="store_true", default=None, help="…without its classifier")
+    add("--fresh", action="append", metavar="LAYER", help="…or this layer; may be repeated")
+    add(
+        "--freeze",
+        action="append",
+        metavar="LAYER",
+        help="do not train this layer or stage, or the whole `backbone`; may be repeated",
+    )
     add(
         "--precision",
         choices=("auto", "fp32", "bf16", "fp16"),
@@ -92,8 +96,8 @@ def run(args: argparse.Namespace) -> None:
         raise common.UsageError("--resume needs the run's folder: --resume RUN")
     if named and args.output and os.path.abspath(args.output) != os.path.abspath(args.resume):
         raise common.UsageError("a run resumes in its own folder, so leave out -o")
-    if (args.new_head or args.fresh) and not args.weights:
-        raise common.UsageError("--new-head and --fresh go with --weights")
+    if (args.new_head or args.fresh or args.freeze) and not args.weights:
+        raise common.UsageError("--new-head, --fresh and --freeze go with --weights")
     require_extra("accelerate", "matplotlib", "torchvision")
     from archdsl.training import run as runs
     from archdsl.training.records import Recipe
@@ -115,7 +119,7 @@ def run(args: argparse.Namespace) -> None:
     from archdsl.training import jobs, processes
     from archdsl.training.datasets import open_data
 
-    with processes.launched():
+    with processes.launched(args.device):
         if processes.on_first(lambda: bool(resuming)) != bool(resuming):
             raise ArchError(f"some machines have the run `{folder}`, and some do not")
         if folder and resuming:
@@ -138,7 +142,8 @@ def _require_unchanged(stored: Settings, args: argparse.Namespace, options: dict
         for name, value in options.items()
     ]
     for option, given, kept in pairs:
-        if given != kept:
+        # The weights that the run started from need no longer be there.
+        if given != kept and not (option == "--weights" and os.path.abspath(str(given)) == kept):
             raise ArchError(
                 f"{option} is {given} here, but {'unset' if kept is None else kept} in the run",
                 "a run resumes as it started; to go on in another way, start a new one with "

@@ -8,43 +8,55 @@ from __future__ import annotations
 import logging
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
 from archdsl.diagnostics import ArchError
-from archdsl.runtime.weights import import_weights
 
 if TYPE_CHECKING:
     from archdsl.api import Network
 
 _OPSET = 18
+_OLDEST_ONNXSCRIPT = (0, 7)
 # Protobuf cannot pass 2 GiB. This many float32 values leave room for the graph and the buffers.
 _MOST_PARAMETERS = 530_000_000
 
 
-def export_onnx(net: Network, weights: Path | None = None) -> bytes:
-    """The network in evaluation mode, with a checkpoint's weights or with fresh ones.
-
-    Inputs and outputs carry the spec's names. Optional inputs are left out.
-    """
+def plain_model(net: Network) -> nn.Module:
+    """The module to fill with weights and export. What cannot be exported is refused first."""
     if missing := [name for name in ("onnx", "onnxscript") if find_spec(name) is None]:
         raise ArchError(
             f"writing ONNX needs {' and '.join(missing)}, which this Python does not have",
             "pip install 'archdsl[onnx]'",
+        )
+    found = version("onnxscript")
+    if tuple(map(int, re.findall(r"\d+", found)[:2])) < _OLDEST_ONNXSCRIPT:
+        raise ArchError(
+            f"writing ONNX needs onnxscript 0.7 or later, and this Python has {found}",
+            "pip install --upgrade onnxscript",
         )
     if net.params > _MOST_PARAMETERS:
         raise ArchError(
             f"`{net.name}` has {net.params:,} parameters, and one ONNX file holds under 2 GiB",
             "use torch.onnx.export with external_data=True on net.to_torch(plain=True)",
         )
-    model = net.to_torch(plain=True).eval()
-    if weights is not None:
-        import_weights(model, weights)
+    return net.to_torch(plain=True)
+
+
+def export_onnx(
+    net: Network, model: nn.Module | None = None, metadata: Mapping[str, str] | None = None
+) -> bytes:
+    """The network in evaluation mode, with the weights of its `plain_model` or with fresh ones.
+
+    Inputs and outputs carry the spec's names. Optional inputs are left out.
+    """
+    model = (plain_model(net) if model is None else model).eval()
     graph = net.ir
     required = {
         name: shape
@@ -71,6 +83,7 @@ def export_onnx(net: Network, weights: Path | None = None) -> bytes:
             raise ArchError(f"`{net.name}` cannot be written as ONNX: {cause}") from error
         assert program is not None
         _label(program.model, [*required], graph.output_names)
+        program.model.metadata_props.update(metadata or {})
         return bytes(program.model_proto.SerializeToString())
 
 

@@ -3,6 +3,7 @@
 Opening a run and reading its metrics loads no torch.
 """
 
+from archdsl.training.records import Prediction
 from archdsl.training.run import Run
 
-__all__ = ["Run"]
+__all__ = ["Prediction", "Run"]

@@ -11,31 +11,29 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from archdsl.training.records import FORMAT, Epoch, check_format
+from archdsl.training.records import Epoch, check_format
+from archdsl.training.run import history_of
 
 Stored = tuple[dict[str, Tensor], dict[str, str]]
-_VERSION = "archdsl_format"
+_VERSION, _FORMAT = "archdsl_format", 1
 
 
 def pack(tensors: Mapping[str, Tensor], **notes: str) -> bytes:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    return save(tensors, {_VERSION: str(FORMAT), **notes})
+    return save(tensors, {_VERSION: str(_FORMAT), **notes})
 
 
 def read(path: Path) -> Stored:
-    try:
-        with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call, unused-ignore]
-            notes, names = file.metadata() or {}, file.keys()
-            check_format(notes.get(_VERSION), path)
-            # A copy, so that nothing goes on mapping a file that is about to be replaced.
-            return {name: file.get_tensor(name).clone() for name in names}, notes
-    except SafetensorError as error:
-        raise ValueError(error) from None
+    with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call, unused-ignore]
+        notes, names = file.metadata() or {}, file.keys()
+        check_format(notes.get(_VERSION), path, _FORMAT)
+        # A copy, so that nothing goes on mapping a file that is about to be replaced.
+        return {name: file.get_tensor(name).clone() for name in names}, notes
 
 
 def capture(model: nn.Module, optimizer: Optimizer, scaler: Any, history: Sequence[Epoch]) -> bytes:
@@ -66,4 +64,4 @@ def restore(stored: Stored, model: nn.Module, optimizer: Optimizer, scaler: Any)
     optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
     if scaler and (scale := json.loads(notes["scaler"])):
         scaler.load_state_dict(scale)
-    return [Epoch.model_validate(row) for row in json.loads(notes["history"])]
+    return history_of(notes)

@@ -1,22 +1,24 @@
 """Finding data: the named data sets, wherever they lie, or else a folder of images.
 
 The user's folders are only read. A download goes to the cache, and lands there whole or not at all.
+One process makes it while the others wait.
 """
 
 from __future__ import annotations
 
 import hashlib
 import os
+import shutil
 import sys
 import zlib
-from contextlib import redirect_stdout, suppress
-from functools import partial
+from contextlib import redirect_stdout
 from http.client import HTTPException
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from torch import Tensor
 from torchvision import datasets
 from torchvision.datasets import mnist, utils
@@ -24,6 +26,7 @@ from torchvision.datasets import mnist, utils
 from archdsl.diagnostics import ArchError, did_you_mean, listed
 from archdsl.training.folders import open_folder
 from archdsl.training.images import Data, InMemory
+from archdsl.training.tree import is_text
 
 NAMED: dict[str, tuple[str, Any]] = {
     "cifar10": ("CIFAR-10", datasets.CIFAR10),
@@ -36,9 +39,9 @@ Split = tuple[Tensor, Tensor]
 
 
 def open_data(data: str | None, folder: str | None = None) -> Data:
-    """`data` is a name or a folder. `folder` says where the files of a name are.
+    """`data` is a name, a folder or a label list. `folder` says where the files of a name are.
 
-    With no `data`, `folder` holds images by class.
+    With no `data`, `folder` is a folder of images or a label list.
     """
     name = _spellings().get(_bare(data or ""))
     if data is None or (name and folder):
@@ -71,10 +74,11 @@ def _spellings() -> dict[str, str]:
 
 
 def _existing(folder: str) -> Path:
-    if not os.path.isdir(folder):
+    if not os.path.isdir(folder) and not (is_text(folder) and os.path.isfile(folder)):
         raise ArchError(
-            f"there is no folder or data set named `{folder}`",
-            did_you_mean(folder, NAMED) or f"--data takes a folder, {listed(NAMED, 'or')}",
+            f"there is no folder, list or data set named `{folder}`",
+            did_you_mean(folder, NAMED)
+            or f"--data takes a folder, a label list, {listed(NAMED, 'or')}",
         )
     return Path(os.path.abspath(folder))
 
@@ -114,8 +118,8 @@ def _open(name: str | None, folder: Path | None) -> Data:
         *(name, str(folder) if folder else None, title, tuple(classes), channels, (rows, columns)),
         may_flip=name != "mnist",
         fingerprint=digest.hexdigest(),
-        train=partial(InMemory, *train),
-        test=partial(InMemory, *test),
+        train=lambda shape, _: InMemory(*train, shape),
+        test=lambda shape, _: InMemory(*test, shape),
     )
 
 
@@ -126,13 +130,18 @@ def _fetch(name: str) -> Path:
     for folder in (SYSTEM_FOLDER / name, cache / name):
         if _home(name, folder):
             return folder
-    print(f"downloading {title} to {cache / name}", file=sys.stderr)
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=cache) as draft, redirect_stdout(sys.stderr):
-            kind(Path(draft, name), download=True)
-            with suppress(OSError):  # Another process may have been quicker.
-                Path(draft, name).rename(cache / name)
+        lock = FileLock(cache / f".{name}.lock")
+        try:
+            held = lock.acquire(timeout=0)
+        except Timeout:
+            print(f"waiting for another process to download {title}", file=sys.stderr)
+            held = lock.acquire()
+        with held:
+            if not any((cache / name).glob("*")):
+                print(f"downloading {title} to {cache / name}", file=sys.stderr)
+                _download(kind, cache / name)
     except (OSError, RuntimeError, HTTPException) as error:
         raise ArchError(
             f"cannot download {title}: {' '.join(str(error).split())}",
@@ -141,6 +150,18 @@ def _fetch(name: str) -> Path:
     if not _home(name, cache / name):
         raise ArchError(f"`{cache / name}` is incomplete", "delete it to download it again")
     return cache / name
+
+
+def _download(kind: Any, folder: Path) -> None:
+    """Call it with the lock held."""
+    draft = folder.with_name(f".{folder.name}.part")
+    shutil.rmtree(draft, ignore_errors=True)  # A download that was killed leaves one.
+    try:
+        with redirect_stdout(sys.stderr):
+            kind(draft, download=True)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _read_idx(home: Path, part: str, classes: int) -> Split:

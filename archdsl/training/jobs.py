@@ -1,43 +1,72 @@
-"""Starting, resuming and evaluating a run, in every process that was launched.
+"""Starting and resuming a run, in every process that was launched.
 
 Whatever can be refused is refused before the run's folder is made. Only the first process writes.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import archdsl
 from archdsl import files
 from archdsl.api import Network
-from archdsl.diagnostics import ArchError, listed
+from archdsl.diagnostics import ArchError, printable
 from archdsl.ir.shapes import show
-from archdsl.training import checkpoint, processes, recipe, run
-from archdsl.training.datasets import open_data
+from archdsl.training import checkpoint, pretrained, processes, recipe, run, seen
 from archdsl.training.images import Data, Images, ImageShape
 from archdsl.training.objective import Scorer, objective_of
 from archdsl.training.processes import on_first, say
-from archdsl.training.records import DataRecord, Epoch, Recipe, Settings
+from archdsl.training.records import DataRecord, Epoch, Levels, Settings
+from archdsl.training.reopen import reopen, require_same, seen_by
 from archdsl.training.run import Run
-from archdsl.training.trainer import Diverged, Score, Trainer, feeder_for, progress, test
+from archdsl.training.trainer import Diverged, Trainer
 
 
-def prepare(
-    spec: str, network: Network, data: Data, options: Mapping[str, Any]
-) -> tuple[Network, Settings, Trainer]:
+class Prepared(NamedTuple):
+    network: Network
+    settings: Settings
+    selection: seen.Selection
+    trainer: Trainer
+
+
+def prepare(spec: str, network: Network, data: Data, options: Mapping[str, Any]) -> Prepared:
     """All that a new run needs, short of its folder. `options` are fields of the recipe."""
-    arguments = network.settings
-    network, shape = _fit(network, data)
+    _require_trainable(data)
+    arguments, weights = network.settings, options.get("weights")
+    source = pretrained.source_run(weights) if weights else None
+    network, shape = _fit(network, data, bool(weights), source)
     objective = objective_of(network, len(data.classes))
-    train, tests = _splits(data, shape, options.get("subset"), options.get("test_subset"))
-    mean, std = train.statistics()
+    chosen = recipe.complete(
+        options, network, objective.has_margin, data.may_flip, processes.count()
+    )
+    torch.manual_seed(chosen.seed)
+    model, stated, frozen = network.to_torch(), None, tuple[str, ...]()
+    if weights:
+        other_classes = source is not None and source.settings.data.classes != data.classes
+        new_head = bool(chosen.new_head) or other_classes
+        report, new_head = pretrained.load_for_training(
+            model, weights, new_head, chosen.fresh or ()
+        )
+        say(f"weights: {report}")
+        chosen = chosen.model_copy(update={"new_head": new_head or None})
+        stated = pretrained.normalisation(report, shape[0])
+        frozen = pretrained.frozen_modules(model, chosen.freeze or (), report)
+
+    levels = data.levels()
+    train, tests = _splits(data, shape, levels, chosen.subset, chosen.test_subset)
+    inherited = seen_by(source, data) if source else None
+    selection = seen.select(
+        train, tests, seen.NOTHING if inherited is None else inherited, data.name is not None
+    )
+    train, tests = train[selection.train], tests[selection.test]
+    mean, std = stated or train.statistics()
+    whose = "the weights'" if stated else "the training images'"
+    say(f"normalisation: {whose}, mean {_numbers(mean)} and deviation {_numbers(std)}")
     settings = Settings(
         spec=spec,
         arguments=arguments,
@@ -49,30 +78,27 @@ def prepare(
             shape=shape,
             mean=mean,
             std=std,
+            levels=levels,
         ),
-        recipe=recipe.complete(
-            options, network, objective.has_margin, data.may_flip, processes.count()
-        ),
+        recipe=chosen,
+        frozen=frozen,
         versions={"archdsl": archdsl.__version__, "torch": str(torch.__version__)},
     )
-    torch.manual_seed(settings.recipe.seed)
-    model = network.to_torch()
-    if settings.recipe.weights:
-        _import_weights(model, Path(settings.recipe.weights), settings.recipe)
-    return network, settings, _trainer(network, Scorer(model, objective), settings, train, tests)
+    trainer = _trainer(network, Scorer(model, objective), settings, train, tests)
+    return Prepared(network, settings, selection, trainer)
 
 
 def start(
     spec: str, network: Network, data: Data, options: Mapping[str, Any], folder: Path | None
 ) -> tuple[Path, Epoch]:
     """Trains a new run, in a new folder under `runs/` if none is given."""
-    network, settings, trainer = prepare(spec, network, data, options)
+    network, settings, selection, trainer = prepare(spec, network, data, options)
     with ExitStack() as stack:
 
         def create() -> Path:
             place = folder or run.new_folder(network.name if spec == "-" else Path(spec).stem)
             stack.enter_context(run.locked(place))
-            run.create(place, settings, network, _checkpoint(trainer, []))
+            run.create(place, settings, network, selection.pack(), _checkpoint(trainer, []))
             return place
 
         return _finish(on_first(create), trainer, [])
@@ -90,10 +116,13 @@ def resume(folder: Path, name: str | None, data_folder: str | None) -> tuple[Pat
                 return checkpoint.read(path)
 
         state = on_first(claim)
-        data = _reopen(settings.data, name, data_folder)
-        _require_same(data, settings.data)
+        data = reopen(settings, name, data_folder)
+        require_same(data, settings, f"to train on these, start a new run with --weights {folder}")
         subsets = settings.recipe.subset, settings.recipe.test_subset
-        train, tests = _splits(data, settings.data.shape, *subsets)
+        train, tests = _splits(data, settings.data.shape, settings.data.levels, *subsets)
+        if settings.format > 1:
+            selection = seen.read_selection(folder)
+            train, tests = train[selection.train], tests[selection.test]
         scorer = Scorer(network.to_torch(), objective_of(network, len(data.classes)))
         trainer = _trainer(network, scorer, settings, train, tests)
         with run.reading(folder / run.CHECKPOINT):
@@ -105,36 +134,31 @@ def resume(folder: Path, name: str | None, data_folder: str | None) -> tuple[Pat
         return _finish(folder, trainer, history)
 
 
-def evaluate(stored: Run, name: str | None, data_folder: str | None) -> Score:
-    """Tests a run's weights on its own test images, or on another data set's."""
-    settings, record = stored.settings, stored.settings.data
-    data = _reopen(record, name, data_folder)
-    if name is None:
-        _require_same(data, record)
-    if unknown := [label for label in data.classes if label not in record.classes]:
+def _require_trainable(data: Data) -> None:
+    shape = (1, 1, 1)
+    if not len(data.train(shape, None)):
         raise ArchError(
-            f"the run was not trained on the class `{unknown[0]}`",
-            f"its classes are {listed(record.classes[:10])}" + "…" * (len(record.classes) > 10),
+            f"`{data.folder}` has only test images", "name a folder that has a training split too"
         )
-    if data.fingerprint != record.fingerprint:
-        images = (data.everything or data.test)(record.shape)
-    else:
-        images = data.test(record.shape).sample(None if name else settings.recipe.test_subset)
-    images = images.loaded()
-    images.labels = torch.tensor([record.classes.index(c) for c in data.classes])[images.labels]
-    accelerator = processes.accelerator("fp32")
-    scorer = Scorer(stored.to_torch(), objective_of(stored.network, len(record.classes)))
-    batches = feeder_for(accelerator, record, settings.recipe.batch_size).test(images)
-    total = ceil(len(images) / settings.recipe.batch_size)
-    with progress(batches, accelerator, desc="testing", total=total) as bar:
-        return test(accelerator, scorer.to(accelerator.device), bar)
+    if len(data.classes) < 2:
+        raise ArchError(
+            f"`{data.folder}` has only the class `{data.classes[0]}`, and training needs 2",
+            "put each class's images in a folder of its name, such as cat/ and dog/",
+        )
+    if not len(data.test(shape, None)):
+        raise ArchError(
+            f"there are no test images in `{data.folder}`",
+            "give the classes at least 2 images each, or fill train/CLASS/ and test/CLASS/",
+        )
 
 
-def _fit(network: Network, data: Data) -> tuple[Network, ImageShape]:
+def _fit(
+    network: Network, data: Data, tuning: bool, source: Run | None
+) -> tuple[Network, ImageShape]:
     """The network with the data's input and classes, except where the user has set them."""
-    size = data.size or network.input_shape[1:]
-    if len(size) != 2:
-        size = (32, 32)
+    sides = network.input_shape[1:]
+    own = (sides[0], sides[1]) if len(sides) == 2 else (32, 32)
+    size = pretrained.image_size(data.size, own, source) if tuning else data.size or own
     wanted = {
         "input": "x".join(map(str, (data.channels, *size))),
         "classes": str(len(data.classes)),
@@ -161,37 +185,31 @@ def _fit(network: Network, data: Data) -> tuple[Network, ImageShape]:
     return network, (channels, rows, columns)
 
 
-def _import_weights(model: torch.nn.Module, path: Path, chosen: Recipe) -> None:
-    path = Run(path).weights if path.is_dir() else path
-    try:
-        imported = archdsl.import_weights(
-            model, path, new_head=bool(chosen.new_head), fresh=chosen.fresh or ()
-        )
-    except ArchError as error:  # Its hints name the Python arguments.
-        hint = (error.diagnostics[0].hint or "").replace("`new_head=True`", "--new-head")
-        hint = re.sub(r"`fresh='(.*)'`", r"--fresh \1", hint)
-        raise ArchError(error.diagnostics[0].message, hint) from None
-    say(f"weights: {imported}")
-
-
 def _splits(
-    data: Data, shape: ImageShape, subset: int | None, test_subset: int | None
+    data: Data,
+    shape: ImageShape,
+    levels: Levels | None,
+    subset: int | None,
+    test_subset: int | None,
 ) -> tuple[Images, Images]:
-    train, tests = data.train(shape).sample(subset), data.test(shape).sample(test_subset)
-    say(f"data: {data.title}; {len(train):,} training and {len(tests):,} test images")
+    train = data.train(shape, levels).sample(subset)
+    tests = data.test(shape, levels).sample(test_subset)
+    classes = ", ".join(data.classes[:5]) + ", …" * (len(data.classes) > 5)
+    lines = [
+        f"data: {data.title}; {len(train):,} training and {len(tests):,} test images of {classes}",
+        *data.notes,
+        *(
+            f"deep {kind} images: {black:g} is black and {white:g} is white"
+            for kind, (black, white) in (levels or {}).items()
+        ),
+    ]
+    for line in lines:
+        say(printable(line))
     return train.loaded(), tests.loaded()
 
 
-def _reopen(record: DataRecord, name: str | None, folder: str | None) -> Data:
-    return open_data(name, folder) if name else open_data(record.name, folder or record.folder)
-
-
-def _require_same(data: Data, record: DataRecord) -> None:
-    if data.fingerprint != record.fingerprint:
-        raise ArchError(
-            f"the images in `{data.folder or data.name}` are not those that the run started with",
-            "name the original data with --data",
-        )
+def _numbers(values: tuple[float, ...]) -> str:
+    return "/".join(f"{value:g}" for value in values)
 
 
 def _trainer(
@@ -201,9 +219,12 @@ def _trainer(
     trainer = Trainer(accelerator, scorer, settings, train, tests)
     chosen = settings.recipe.model_dump(exclude={"precision"}, exclude_none=True)
     precision = "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
-    say(f"network: {network.params:,} parameters; loss: {scorer.objective}")
+    fixed = sum(p.numel() for p in trainer.model.parameters() if not p.requires_grad)
+    of_which = f", of which {fixed:,} are frozen" if fixed else ""
+    say(f"network: {network.params:,} parameters{of_which}; loss: {scorer.objective}")
     say(f"recipe: {', '.join(f'{name} {value}' for name, value in chosen.items())}")
-    say(f"device: {accelerator.num_processes} × {accelerator.device.type}, {precision}")
+    device = accelerator.device if accelerator.num_processes == 1 else accelerator.device.type
+    say(f"device: {accelerator.num_processes} × {device}, {precision}")
     trainer.rehearse()
     return trainer
 
@@ -232,7 +253,7 @@ def _finish(folder: Path, trainer: Trainer, history: list[Epoch]) -> tuple[Path,
             f"  train loss {epoch.train_loss:.4f}, {epoch.train_accuracy:6.2%}"
             f"  test loss {epoch.test_loss:.4f}, {epoch.test_accuracy:6.2%}  {epoch.seconds:.1f} s"
         )
-    on_first(plot)
+    on_first(lambda: _if_possible(plot, folder))
     return folder, history[-1]
 
 
@@ -247,6 +268,21 @@ def _checkpoint(trainer: Trainer, history: list[Epoch]) -> bytes:
 
 
 def _publish(folder: Path, trainer: Trainer, history: list[Epoch]) -> None:
-    weights = checkpoint.pack(trainer.model.state_dict(), epoch=str(len(history)))
-    files.write_whole(folder / run.WEIGHTS, weights)
-    Run(folder).write_metrics(history)
+    def write_weights() -> None:
+        weights = checkpoint.pack(trainer.model.state_dict(), epoch=str(len(history)))
+        files.write_whole(folder / run.WEIGHTS, weights)
+
+    if len(history) < trainer.recipe.epochs:
+        _if_possible(write_weights, folder)
+    else:
+        write_weights()
+    _if_possible(lambda: Run(folder).write_metrics(history), folder)
+
+
+def _if_possible(write: Callable[[], None], folder: Path) -> None:
+    """Goes on if a file cannot be replaced, as on Windows while another program has it open."""
+    try:
+        write()
+    except ArchError as error:
+        hint = f"it is written again after each epoch, and by `archdsl train --resume {folder}`"
+        say(error.diagnostics[0]._replace(severity="warning", hint=hint).render())

@@ -59,6 +59,10 @@ class Objective(NamedTuple):
     def has_margin(self) -> bool:
         return self.terms[0].loss is _margin
 
+    def probabilities(self, scores: Tensor) -> Tensor:
+        """Each class's probability. A capsule's length is one already, though they need not sum."""
+        return scores.softmax(1) if self.terms[0].loss is _cross_entropy else scores
+
     def __str__(self) -> str:
         return " + ".join(
             term.name if term.weight == 1 else f"{term.weight} × {term.name}" for term in self.terms
@@ -120,6 +124,11 @@ def _classifier(
     if graph.nodes[layer]["op"] == "softmax":
         return "cross-entropy", _cross_entropy_of_probabilities
     return "cross-entropy", _cross_entropy
+
+
+def first_output(result: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """The class scores among what a model returns."""
+    return (result[0] if isinstance(result, tuple) else result).flatten(1).float()
 
 
 class Scorer(nn.Module):

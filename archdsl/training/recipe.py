@@ -12,6 +12,7 @@ from archdsl.ir.flat import flatten
 from archdsl.training.records import Recipe
 
 EPOCHS, BATCH_SIZE = 30, 128
+FINE_TUNING_BATCH_SIZE = 32
 VERY_DEEP = 50
 
 
@@ -22,19 +23,23 @@ def complete(
     may_flip: bool,
     processes: int,
 ) -> Recipe:
-    """The user's options, and for the rest the choices of the residual or the capsule papers."""
-    side = min(network.input_shape[1:])
-    optimizer = options.get("optimizer", "adam" if has_margin else "sgd")
+    """The user's options, and for the rest the choices of the residual or the capsule papers.
+
+    A run that starts from weights has the defaults for fine-tuning instead.
+    """
+    side, tuning = min(network.input_shape[1:]), "weights" in options
+    optimizer = options.get("optimizer", "adam" if has_margin or tuning else "sgd")
     epochs = options.get("epochs", EPOCHS)
+    batch_size = FINE_TUNING_BATCH_SIZE if tuning else BATCH_SIZE
     defaults = {
         "epochs": epochs,
-        "batch_size": BATCH_SIZE + -BATCH_SIZE % processes,
+        "batch_size": batch_size + -batch_size % processes,
         "optimizer": optimizer,
-        "lr": 0.1 if optimizer == "sgd" else 0.001,
+        "lr": 0.001 if optimizer == "adam" else 0.01 if tuning else 0.1,
         "momentum": 0.9,
         "weight_decay": 0.0001 if optimizer == "sgd" else 0,
         "schedule": "cosine",
-        "warmup": min(1, epochs / 4) if _depth(network) >= VERY_DEEP else 0,
+        "warmup": min(1, epochs / 4) if tuning or _depth(network) >= VERY_DEEP else 0,
         "shift": round(side / (16 if has_margin else 8)),
         "flip": may_flip,
         "seed": 0,

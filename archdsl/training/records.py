@@ -6,21 +6,25 @@ before it, and any other change raises FORMAT and keeps a reader for the earlier
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, NamedTuple, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from archdsl.diagnostics import ArchError
 
-FORMAT = 1
+FORMAT = 2
+
+NumberKind: TypeAlias = Literal["integer", "float"]
+Levels: TypeAlias = dict[NumberKind, tuple[float, float]]
+"""The values of black and of white in images of 16 or more bits, for each kind of number."""
 
 
-def check_format(number: object, path: object) -> None:
+def check_format(number: object, path: object, newest: int = FORMAT) -> None:
     if not str(number).isdecimal():
         raise ArchError(f"`{path}` has no format version, so archdsl did not write it")
-    if int(str(number)) > FORMAT:
+    if int(str(number)) > newest:
         raise ArchError(
-            f"`{path}` has format {number}, and this archdsl reads formats up to {FORMAT}",
+            f"`{path}` has format {number}, and this archdsl reads formats up to {newest}",
             "upgrade archdsl",
         )
 
@@ -49,12 +53,14 @@ class Recipe(_Record):
     weights: str | None = None
     new_head: bool | None = None
     fresh: list[str] | None = None
+    freeze: list[str] | None = None
 
 
 class DataRecord(_Record):
     """`name` is None for a folder of images, and `folder` for a data set that is found by name.
 
-    The network sees (pixels / 255 - mean) / std, at `shape`.
+    The network sees (pixels - mean) / std at `shape`, with pixels scaled to run from 0 to 1.
+    `levels` is None in format 1, which cut deep images down to 8 bits whatever their range.
     """
 
     name: str | None
@@ -64,17 +70,30 @@ class DataRecord(_Record):
     shape: tuple[PositiveInt, PositiveInt, PositiveInt]
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    levels: Levels | None = None
 
 
 class Settings(_Record):
-    """`run.json`. `spec` and `arguments` are as the command gave them."""
+    """`run.json`. `spec` and `arguments` are as the command gave them.
+
+    `frozen` are the submodules that the recipe's `freeze` stands for.
+    """
 
     format: int = FORMAT
     spec: str
     arguments: dict[str, str]
     data: DataRecord
     recipe: Recipe
+    frozen: tuple[str, ...] = ()
     versions: dict[str, str]
+
+
+class Prediction(NamedTuple):
+    """An image's path, the name of its likeliest class, and that class's probability."""
+
+    file: str
+    label: str
+    probability: float
 
 
 class Epoch(_Record):

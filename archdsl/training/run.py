@@ -11,17 +11,18 @@ import csv
 import io
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
 
 from archdsl import files
 from archdsl.diagnostics import ArchError
-from archdsl.training.records import Epoch, Settings, check_format
+from archdsl.training.records import Epoch, Prediction, Settings, check_format
 
 if TYPE_CHECKING:
     from torch import nn
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 SETTINGS, SPEC, SOURCE = "run.json", "spec", "model.py"
 CHECKPOINT, WEIGHTS = "checkpoint.safetensors", "weights.safetensors"
-METRICS, CURVES = "metrics.csv", "curves.svg"
+IMAGES, METRICS, CURVES = "images.safetensors", "metrics.csv", "curves.svg"
 _MARK, _LOCK, _DRAFTS = ".starting", ".lock", ".????????????????.tmp"
 
 
@@ -58,6 +59,10 @@ class Run:
 
     @property
     def metrics(self) -> list[Epoch]:
+        """From the checkpoint while there is one, as a spreadsheet may hold up or edit the CSV."""
+        if (self.folder / CHECKPOINT).exists():
+            with reading(self.folder / CHECKPOINT) as path, safe_open(path, "np") as file:
+                return history_of(file.metadata() or {})
         if not (self.folder / METRICS).exists():
             return []
         with reading(self.folder / METRICS) as path, open(path, encoding="utf-8-sig") as stream:
@@ -74,12 +79,35 @@ class Run:
 
     def to_torch(self) -> nn.Module:
         """The module with the weights of the last finished epoch, in evaluation mode."""
+        model = self.network.to_torch()
+        self.load_into(model)
+        return model.eval()
+
+    def load_into(self, model: nn.Module) -> None:
         from archdsl.training.checkpoint import read
 
-        model = self.network.to_torch()
         with reading(self.weights) as path:
             model.load_state_dict(read(path)[0])
-        return model.eval()
+
+    def predict(
+        self,
+        images: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        device: str | None = None,
+    ) -> list[Prediction]:
+        """The likeliest class of each image, which is prepared as the run's test images were.
+
+        `images` is a file or a folder, or several. Folders are searched to any depth.
+        """
+        from archdsl.training.prediction import find_images, predict
+
+        places = [images] if isinstance(images, str | os.PathLike) else images
+        return predict(self, find_images(places), device)
+
+    @property
+    def files(self) -> list[Path]:
+        """What the run is made of, which no command may write over."""
+        names = (SETTINGS, CHECKPOINT, WEIGHTS, IMAGES, METRICS, SOURCE)
+        return [*(self.folder / name for name in names), *(self.folder / SPEC).rglob("*.arch")]
 
     def write_metrics(self, history: Sequence[Epoch]) -> None:
         text = io.StringIO()
@@ -87,6 +115,11 @@ class Run:
         table.writeheader()
         table.writerows(epoch.model_dump() for epoch in history)
         files.write_whole(self.folder / METRICS, text.getvalue())
+
+
+def history_of(notes: Mapping[str, str]) -> list[Epoch]:
+    """The epochs in a checkpoint's notes."""
+    return [Epoch.model_validate(row) for row in json.loads(notes["history"])]
 
 
 def is_run(folder: Path) -> bool:
@@ -140,7 +173,9 @@ def clear_drafts(folder: Path) -> None:
         draft.unlink()
 
 
-def create(folder: Path, settings: Settings, network: Network, checkpoint: bytes) -> None:
+def create(
+    folder: Path, settings: Settings, network: Network, images: bytes, checkpoint: bytes
+) -> None:
     """Starts a run. Call it with the lock held."""
     from archdsl.training.snapshot import restore, snapshot
 
@@ -151,6 +186,7 @@ def create(folder: Path, settings: Settings, network: Network, checkpoint: bytes
         files.write_whole(folder / SPEC / name, text)
     restore(folder / SPEC)  # A copy that does not load must fail now, not after the training.
     files.write_whole(folder / SOURCE, network.source())
+    files.write_whole(folder / IMAGES, images)
     files.write_whole(folder / CHECKPOINT, checkpoint)
     files.write_whole(folder / SETTINGS, json.dumps(settings.model_dump(), indent=2) + "\n")
     (folder / _MARK).unlink()
@@ -167,5 +203,5 @@ def reading(path: Path) -> Iterator[Path]:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise ArchError(f"`{path}` is damaged: `{place}`: {first['msg']}") from None
-    except (ValueError, KeyError, RuntimeError, csv.Error) as error:
+    except (ValueError, KeyError, RuntimeError, SafetensorError, csv.Error) as error:
         raise ArchError(f"`{path}` is damaged: {' '.join(str(error).split())[:300]}") from None

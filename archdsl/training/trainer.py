@@ -97,8 +97,18 @@ class Trainer:
         self.steps = len(train) // batch_size
         self.feeder = feeder_for(accelerator, settings.data, batch_size)
         self.model = scorer.to(accelerator.device).model
+        self._frozen = [self.model.get_submodule(name) for name in settings.frozen]
+        for layer in self._frozen:
+            for parameter in layer.parameters(recurse=False):
+                parameter.requires_grad_(False)
         self.optimizer = _optimizer(self.model, self.recipe, fused=accelerator.scaler is None)
         self._parallel, self._stepper = accelerator.prepare(scorer, self.optimizer)
+
+    def _set_training(self) -> None:
+        """A frozen batch norm keeps its statistics too."""
+        self._parallel.train()
+        for layer in self._frozen:
+            layer.training = False
 
     def rehearse(self) -> None:
         """Runs some passes and forgets them.
@@ -110,7 +120,7 @@ class Trainer:
         before = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
         batch = next(self.feeder.train(self.train_images, self.recipe, 0))
         alone = self.accelerator.device.type == "cpu" and self.accelerator.num_processes == 1
-        self._parallel.train()
+        self._set_training()
         try:
             for _ in range(1 if alone else _REHEARSALS):
                 self.accelerator.backward(self._parallel(*batch)[0])
@@ -148,7 +158,7 @@ class Trainer:
         seeds = np.random.SeedSequence([recipe.seed, number])
         order_seed, *own_seeds = seeds.generate_state(1 + accelerator.num_processes).tolist()
         torch.manual_seed(own_seeds[accelerator.process_index])
-        self._parallel.train()
+        self._set_training()
         tally = _Tally(accelerator)
         with progress(
             self.feeder.train(self.train_images, recipe, order_seed),

@@ -3,7 +3,6 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from safetensors.torch import save_file
 from support.inference import with_statistics
 
 import archdsl
@@ -40,11 +39,10 @@ FULL_SIZE = [
 ]
 
 
-def exported(net, folder):
-    """A model with random weights and statistics, and its ONNX file made through a checkpoint."""
+def exported(net):
+    """A model with random weights and statistics, and its ONNX file."""
     model = with_statistics(net.to_torch(plain=True))
-    save_file({k: v.contiguous() for k, v in model.state_dict().items()}, folder / "w.safetensors")
-    return model, export_onnx(net, folder / "w.safetensors")
+    return model, export_onnx(net, model)
 
 
 def session_of(content):
@@ -68,13 +66,13 @@ def assert_agrees(model, session, shapes):
     ("name", "arguments"),
     [*FAMILIES.items(), *(pytest.param(name, {}, marks=pytest.mark.slow) for name in FULL_SIZE)],
 )
-def test_a_family_member_agrees_with_torch_at_batch_1_and_3(name, arguments, tmp_path):
+def test_a_family_member_agrees_with_torch_at_batch_1_and_3(name, arguments):
     net = archdsl.load(name, **arguments)
-    model, content = exported(net, tmp_path)
+    model, content = exported(net)
     assert_agrees(model, session_of(content), [net.input_shape])
 
 
-def test_the_file_has_the_specs_names_a_free_batch_and_no_local_trace(tmp_path, capfd):
+def test_the_file_has_the_specs_names_a_free_batch_and_no_local_trace(capfd):
     # The exporter has its own values named `relu` and `conv2d`.
     net = archdsl.parse("""
         network Two {
@@ -85,7 +83,7 @@ def test_the_file_has_the_specs_names_a_free_batch_and_no_local_trace(tmp_path, 
           output conv2d, relu
         }
     """)
-    model, content = exported(net, tmp_path)
+    model, content = exported(net)
     assert capfd.readouterr() == ("", "")
     onnx.checker.check_model(content, full_check=True)
     session = session_of(content)
@@ -117,7 +115,7 @@ RARER_LAYERS = """
 
 
 @pytest.mark.slow
-def test_layers_that_no_family_uses(tmp_path):
+def test_layers_that_no_family_uses():
     lines = [f"y{n}: start -> {layer.strip()}" for n, layer in enumerate(RARER_LAYERS)]
     outputs = ", ".join(f"y{n}" for n in range(len(lines)))
     net = archdsl.parse(
@@ -125,7 +123,7 @@ def test_layers_that_no_family_uses(tmp_path):
             ["network Rare {", "input 4x7x10", "start: tanh", *lines, f"output {outputs}", "}"]
         )
     )
-    model, content = exported(net, tmp_path)
+    model, content = exported(net)
     assert_agrees(model, session_of(content), [net.input_shape])
 
 
@@ -146,7 +144,7 @@ def test_a_network_past_the_file_limit_is_refused_before_it_is_built():
         export_onnx(archdsl.load("lenet5", classes=10**7))
 
 
-def test_a_checkpoint_of_another_network_is_refused(tmp_path):
-    torch.save(archdsl.load("lenet5", classes=3).to_torch().state_dict(), tmp_path / "w.pth")
-    with pytest.raises(ArchError, match="weight"):
-        export_onnx(archdsl.load("lenet5"), tmp_path / "w.pth")
+def test_an_onnxscript_that_is_too_old_is_refused(monkeypatch):
+    monkeypatch.setattr(onnx_export, "version", lambda _: "0.6.2")
+    with pytest.raises(ArchError, match=r"needs onnxscript 0\.7"):
+        export_onnx(archdsl.load("lenet5"))

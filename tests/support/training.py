@@ -1,12 +1,16 @@
 """Small data sets that a network can learn in a second, and the command line run in process."""
 
 import gzip
+import json
 import struct
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from safetensors.numpy import load_file
 
 from archdsl.cli.main import main
+from archdsl.training import Run
 
 SPEC = """\
 network Tiny(classes = 7, width = 8) {
@@ -38,17 +42,32 @@ def write_idx(folder, train=160, test=37, zipped=True):
     return folder
 
 
-def write_folder(folder, classes=("cat", "dog"), each=10):
-    pixels, labels = pictures(each * len(classes), len(classes))
-    for number, (array, label) in enumerate(zip(pixels, labels, strict=True)):
-        (folder / classes[label]).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(array).save(folder / classes[label] / f"{number}.png")
+def write_folder(folder, classes=("cat", "dog"), each=10, skip=0, suffix=".png", change=None):
+    """`skip` leaves out the first images of each class, so that two folders can have none alike."""
+    pixels, labels = pictures((skip + each) * len(classes), len(classes))
+    for number in range(skip * len(classes), len(labels)):
+        array = change(pixels[number]) if change else pixels[number]
+        (folder / classes[labels[number]]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(array).save(folder / classes[labels[number]] / f"{number}{suffix}")
     return folder
 
 
 def archdsl(line, *more):
     """The exit status of a command."""
     return main([*line.split(), *map(str, more)])
+
+
+def evaluated(capsys, line):
+    capsys.readouterr()
+    assert archdsl(f"evaluate {line} --format json") == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def result(folder):
+    """All that a run has reached, apart from the time that it took."""
+    state = {k: v.tolist() for k, v in load_file(Path(folder, "checkpoint.safetensors")).items()}
+    weights = {k: v.tolist() for k, v in load_file(Run(folder).weights).items()}
+    return state, weights, [row.model_dump(exclude={"seconds"}) for row in Run(folder).metrics]
 
 
 def contents(folder):

@@ -64,7 +64,7 @@ def test_processes_share_the_batches_that_one_would_get(monkeypatch):
 
 def test_an_image_that_a_worker_cannot_read_is_named():
     write_folder(Path("pets"))
-    images = open_data("pets").train(SHAPE)
+    images = open_data("pets").train(SHAPE, {})
     for path in Path("pets/dog").iterdir():
         path.unlink()
     with pytest.raises(ArchError, match=r"^cannot read the image `.*dog"):

@@ -3,6 +3,8 @@ import pickle
 import shutil
 import tarfile
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
@@ -62,8 +64,8 @@ def test_gzipped_files_are_read_as_torchvision_reads_them_and_left_alone(workpla
     write_idx(workplace / "root/MNIST/raw", zipped=False)
     for images, train in ((data.train, True), (data.test, False)):
         reference = datasets.MNIST("root", train)
-        assert torch.equal(everything(images((1, 8, 8)))[:, 0], reference.data)
-        assert torch.equal(images((1, 8, 8)).labels, reference.targets)
+        assert torch.equal(everything(images((1, 8, 8), {}))[:, 0], reference.data)
+        assert torch.equal(images((1, 8, 8), {}).labels, reference.targets)
     assert open_data("root").fingerprint == data.fingerprint
     assert contents(workplace / "digits") == before
 
@@ -96,7 +98,7 @@ def test_cifar_is_read_as_torchvision_reads_it(name, workplace, monkeypatch):
     kind = getattr(datasets, name.upper())
     home = write_cifar(kind, workplace / "root", monkeypatch)
     for data in (open_data("root"), open_data(str(home)), open_data(name, "root")):
-        images, (picture, label) = data.train((3, 32, 32)), kind("root")[4]
+        images, (picture, label) = data.train((3, 32, 32), {}), kind("root")[4]
         assert np.array_equal(everything(images)[4].permute(1, 2, 0), picture)
         assert (data.name, images.labels[4]) == (name, label)
         assert len(data.classes) == int(name.removeprefix("cifar"))
@@ -117,11 +119,32 @@ def test_mnist_is_downloaded_once_and_a_failure_leaves_nothing(workplace, server
     monkeypatch.setattr(datasets.MNIST, "resources", [*resources, ("absent.gz", "0")])
     with pytest.raises(ArchError, match=r"(?s)cannot download MNIST.*404.*--data-dir"):
         open_data("mnist")
-    assert not list((workplace / "cache/archdsl").iterdir())
+    assert {path.name for path in (workplace / "cache/archdsl").iterdir()} <= {".mnist.lock"}
     monkeypatch.setattr(datasets.MNIST, "resources", resources)
     assert open_data("mnist").fingerprint == open_data("digits").fingerprint
     shutil.rmtree(served)
     assert open_data("mnist").title == "MNIST"
+
+
+def test_one_downloads_while_the_others_wait(workplace, server, monkeypatch, capsys):
+    served = write_idx(workplace / "served")
+    resources = [(name, md5(served / name)) for name, _ in datasets.MNIST.resources]
+    monkeypatch.setattr(datasets.MNIST, "mirrors", [server])
+    monkeypatch.setattr(datasets.MNIST, "resources", resources)
+    (left := workplace / "cache/archdsl/.mnist.part/MNIST/raw").mkdir(parents=True)
+    (left / "train-images-idx3-ubyte").write_text("the start of a download that was killed")
+    download, downloads = datasets.MNIST.download, []
+
+    def slow_download(self):
+        downloads.append(time.sleep(0.2))
+        download(self)
+
+    monkeypatch.setattr(datasets.MNIST, "download", slow_download)
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(open_data, ["mnist"] * 3))
+    assert len(downloads) == 1
+    assert {data.fingerprint for data in found} == {open_data("digits").fingerprint}
+    assert "waiting for another process to download MNIST" in capsys.readouterr().err
 
 
 def test_cifar_is_downloaded(workplace, server, monkeypatch):

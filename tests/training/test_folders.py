@@ -16,7 +16,7 @@ def decoded(image, name, shape=(3, 4, 4), **options):
     write_folder(Path("one/train"), each=1)
     Path("one/test/cat").mkdir(parents=True)
     image.save(f"one/test/cat/{name}", **options)
-    return open_data("one").test(shape).pixels(torch.tensor([0]))[0]
+    return open_data("one").test(shape, {}).pixels(torch.tensor([0]))[0]
 
 
 @pytest.mark.parametrize(
@@ -63,24 +63,24 @@ def test_the_input_follows_a_shared_size_or_else_keeps_the_specs(capsys):
 
 
 def test_a_tenth_of_each_class_is_held_out_and_clutter_is_ignored():
-    root = write_folder(Path("vehicles"), ("bus", "test", "train"), each=20)
+    root = write_folder(Path("vehicles"), ("bus", "test_tube", "train"), each=20)
     for clutter in ("bus/._0.png", "bus/notes.txt", "bus/.thumbs/0.png", ".cache/0.png"):
         (root / clutter).parent.mkdir(exist_ok=True)
         (root / clutter).write_text("not an image")
     data = open_data("vehicles")
-    train, test = data.train((1, 8, 8)), data.test((1, 8, 8))
-    assert data.classes == ("bus", "test", "train")
+    train, test = data.train((1, 8, 8), {}), data.test((1, 8, 8), {})
+    assert data.classes == ("bus", "test_tube", "train")
     assert (train.labels.bincount().tolist(), test.labels.bincount().tolist()) == (
         [18] * 3,
         [2] * 3,
     )
-    assert not set(train._paths) & set(test._paths)
+    assert not set(train.paths) & set(test.paths)
 
 
 def test_a_test_folder_that_lacks_a_class_keeps_the_training_numbers():
     write_folder(Path("pets/train"), ("cat", "dog", "eel"))
     write_folder(Path("pets/val"), ("cat", "eel"), each=1)
-    assert open_data("pets").test((1, 8, 8)).labels.tolist() == [0, 2]
+    assert open_data("pets").test((1, 8, 8), {}).labels.tolist() == [0, 2]
     write_folder(Path("pets/val"), ("fox",))
     with pytest.raises(ArchError, match="fox` is a class that has no training images"):
         open_data("pets")

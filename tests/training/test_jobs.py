@@ -1,6 +1,5 @@
 """`archdsl train` and `archdsl evaluate`, from the command line."""
 
-import json
 import runpy
 import shutil
 import xml.etree.ElementTree as ElementTree
@@ -10,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from support.training import archdsl, contents, pictures, write_folder, write_idx
+from support.training import archdsl, contents, evaluated, pictures, result, write_folder, write_idx
 
 from archdsl import files
 from archdsl.training import Run, curves, run, trainer
@@ -24,19 +23,6 @@ STORED = Path(__file__).parent / "stored"
 def trained():
     assert archdsl(f"{TRAIN} --epochs 2 -o run") == 0
     return Run("run")
-
-
-def evaluated(capsys, line):
-    capsys.readouterr()
-    assert archdsl(f"evaluate {line} --format json") == 0
-    return json.loads(capsys.readouterr().out)
-
-
-def result(folder):
-    """All that a run has reached, apart from the time that it took."""
-    state = {k: v.tolist() for k, v in load_file(Path(folder, run.CHECKPOINT)).items()}
-    weights = {k: v.tolist() for k, v in load_file(Run(folder).weights).items()}
-    return state, weights, [row.model_dump(exclude={"seconds"}) for row in Run(folder).metrics]
 
 
 def test_it_learns_and_its_weights_work_in_the_standalone_file(capsys):
@@ -91,26 +77,6 @@ def test_mixed_precision_changes_only_the_rounding(trained):
     assert ours == pytest.approx(exact, rel=0.05)
 
 
-def test_starting_weights_come_from_a_run_or_a_file(trained):
-    torch.save(trained.to_torch().state_dict(), "start.pt")
-    for source in ("run", "start.pt"):
-        assert archdsl(f"{TRAIN} --epochs 1 --lr 0 --seed 3 --weights {source} -o {source}2") == 0
-        ours = Run(f"{source}2").to_torch()
-        torch.testing.assert_close(list(ours.parameters()), list(trained.to_torch().parameters()))
-
-
-def test_weights_for_other_classes_and_channels_say_which_options_they_need(trained, capsys):
-    write_folder(Path("pets"))
-    line = "train tiny.arch --data pets --set input=3x8x8 --epochs 1 --lr 0 --weights run -o pet"
-    for option in ("--fresh body.conv1", "--new-head"):
-        assert archdsl(line) == 1
-        assert f"pass {option}" in capsys.readouterr().err
-        line += f" {option}"
-    assert archdsl(line) == 0
-    blocks = [list(Run(name).to_torch().body.basic1.parameters()) for name in ("pet", "run")]
-    torch.testing.assert_close(*blocks)
-
-
 def test_a_run_is_evaluated_again_after_it_moves_and_its_spec_changes(trained, capsys):
     last = trained.metrics[-1]
     Path("tiny.arch").write_text("something else")
@@ -129,7 +95,12 @@ def test_other_images_are_matched_to_the_classes_by_name(capsys):
     shutil.rmtree("pets/cat")
     assert archdsl("evaluate run") == 1
     score = evaluated(capsys, "run --data pets")
-    assert (score["images"], score["correct"]) == (40, 40)
+    assert (score["images"], score["correct"]) == (4, 4)
+    write_folder(Path("more"), ("cat", "dog", "eel"), each=5, skip=20)
+    shutil.rmtree("more/cat")
+    shutil.rmtree("more/dog")
+    score = evaluated(capsys, "run --data more")
+    assert (score["images"], score["correct"]) == (5, 5)
     assert archdsl("evaluate run --data digits") == 1
     assert "not trained on the class `0 - zero`" in capsys.readouterr().err
 
@@ -155,6 +126,34 @@ def test_a_run_stopped_at_any_write_ends_as_an_unbroken_one(optimizer, moments, 
         assert archdsl(line, moment) == 0
         assert result(str(moment)) == result("whole")
         assert not list(Path(str(moment)).rglob("*.tmp"))
+
+
+@pytest.mark.parametrize("name", [run.METRICS, run.CURVES])
+def test_a_file_that_another_program_holds_does_not_end_the_run(trained, name, monkeypatch, capsys):
+    replace = Path.replace
+
+    def refuse(draft, target):
+        if target.name == name:
+            raise PermissionError(13, "Permission denied")
+        return replace(draft, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", refuse)
+        assert archdsl(f"{TRAIN} --epochs 2 -o held") == 0
+    assert f"warning: cannot write `{Path('held', name)}`" in capsys.readouterr().err
+    assert result("held") == result("run")
+    assert archdsl("train --resume held") == 0
+    assert Path("held", name).exists()
+
+
+def test_the_metrics_outlive_a_spreadsheets_edit_or_the_checkpoint(trained):
+    rows, table = trained.metrics, trained.folder / run.METRICS
+    text = table.read_text()
+    table.write_text(text.replace(",", ";").replace(".", ","))
+    assert trained.metrics == rows
+    table.write_text(text)
+    (trained.folder / run.CHECKPOINT).unlink()
+    assert trained.metrics == rows
 
 
 def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(monkeypatch, capsys):
@@ -191,6 +190,9 @@ def test_weights_that_overflow_in_the_last_step_are_not_saved(capsys):
         (f"{TRAIN} --set classes=3", "returns 3, but the data has 10 classes"),
         (f"{TRAIN} --set input=2x8x8", "cannot be given the shape 2×8×8"),
         (f"{TRAIN} --set input=1x2x2 --batch-size 1", "batches of 1 cannot train"),
+        (f"{TRAIN} --device cuda", "there is no device `cuda` here"),
+        (f"{TRAIN} --weights run --freeze bdy", "did you mean `body`"),
+        (f"{TRAIN} --weights run --freeze body --freeze head", "nothing to train"),
         (f"{TRAIN} --shift 8", "leaves nothing"),
         (f"{TRAIN} --weights absent.pt", "absent.pt"),
     ],
@@ -209,7 +211,7 @@ def test_a_refusal_changes_nothing(trained, workplace, capsys, line, message):
     [
         *("train", "train tiny.arch", "train tiny.arch --resume -o run", f"{TRAIN} --resume"),
         *(f"{TRAIN} --epochs 0", f"{TRAIN} --lr nan", f"{TRAIN} --seed -1"),
-        *("train --resume a -o b", "plot run -o curves.txt"),
+        *("train --resume a -o b", "plot run -o curves.txt", f"{TRAIN} --freeze body"),
     ],
 )
 def test_a_wrong_call(line):
@@ -228,7 +230,8 @@ def test_a_run_in_progress_cannot_be_resumed_beside_it(trained, capsys):
         (run.SETTINGS, "evaluate run"),
         (run.WEIGHTS, "evaluate run"),
         (run.CHECKPOINT, "train --resume run"),
-        (run.METRICS, "plot run"),
+        (run.CHECKPOINT, "plot run"),
+        (run.IMAGES, "evaluate run"),
     ],
 )
 def test_a_damaged_file_is_named(trained, capsys, monkeypatch, name, line):
@@ -240,7 +243,7 @@ def test_a_damaged_file_is_named(trained, capsys, monkeypatch, name, line):
 
 
 @pytest.mark.parametrize(
-    ("name", "version"), [(run.SETTINGS, b'"format": 1'), (run.CHECKPOINT, b'_format":"1')]
+    ("name", "version"), [(run.SETTINGS, b'"format": 2'), (run.CHECKPOINT, b'_format":"1')]
 )
 def test_a_later_format_asks_for_an_upgrade(trained, capsys, name, version):
     path = trained.folder / name

@@ -10,7 +10,9 @@ import pytest
 import torch
 from support.training import archdsl
 
-from archdsl.training import Run
+from archdsl import ArchError
+from archdsl.training import Run, processes
+from archdsl.training.devices import choose_device
 
 TRAIN = "train tiny.arch --data digits --batch-size 16"
 
@@ -49,6 +51,50 @@ def in_two(launcher, line):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.setattr("torch.accelerator.is_available", lambda: True)
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr("torch.accelerator.device_count", lambda: 2)
+
+
+def test_the_device_is_the_one_asked_for(two_gpus, monkeypatch):
+    assert [str(choose_device(name)) for name in (None, "cpu", "cuda:1")] == [
+        "cuda",
+        "cpu",
+        "cuda:1",
+    ]
+    with pytest.raises(ArchError, match="choose cpu, cuda, cuda:0 or cuda:1"):
+        choose_device("cuda:2")
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "True")
+    with processes.launched():
+        assert processes.accelerator("auto").device.type == "cpu"
+    with pytest.raises(ArchError, match="for CPUs only"):
+        choose_device("cuda")
+
+
+@pytest.mark.parametrize(
+    ("environment", "option", "message"),
+    [
+        ("ACCELERATE_USE_CPU=True MASTER_ADDR=127.0.0.1", "", "has started only one"),
+        ("WORLD_SIZE=2", "--device cpu", "has no RANK"),
+        ("SLURM_STEP_NUM_TASKS=4", "", "each would train alone"),
+        ("OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=1", "", "cannot join on `cuda`"),
+        ("WORLD_SIZE=2 RANK=0 LOCAL_RANK=0", "--device cuda:1", "cannot share `cuda:1`"),
+        ("WORLD_SIZE=4 RANK=0 LOCAL_RANK=0 LOCAL_WORLD_SIZE=4", "", "need a GPU each"),
+        ("ACCELERATE_USE_FSDP=true", "", "asks for FSDP"),
+    ],
+)
+def test_a_launch_that_would_not_be_distributed_is_refused(
+    two_gpus, environment, option, message, monkeypatch, capsys
+):
+    for setting in environment.split():
+        monkeypatch.setenv(*setting.split("="))
+    assert archdsl(f"{TRAIN} {option}") == 1
+    assert message in capsys.readouterr().err
+    assert not Path("runs").exists()
 
 
 def test_a_killed_process_resumes_to_the_result_of_an_unbroken_one(monkeypatch):

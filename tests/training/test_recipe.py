@@ -17,6 +17,12 @@ def test_the_defaults_are_the_papers():
     assert (capsule.optimizer, capsule.lr, capsule.shift) == ("adam", 0.001, 2)
 
 
+def test_starting_weights_bring_a_recipe_for_fine_tuning():
+    tuned = recipe(weights="start.pt")
+    assert (tuned.optimizer, tuned.lr, tuned.batch_size, tuned.warmup) == ("adam", 0.001, 32, 1)
+    assert recipe(weights="start.pt", optimizer="sgd").lr == 0.01
+
+
 def test_only_very_deep_networks_warm_up():
     assert [recipe(spec).warmup for spec in ("resnet44", "plain56", "resnet110")] == [0, 1, 1]
     rates = [learning_rate(recipe("resnet110", schedule="step"), step, 4) for step in range(5)]
