@@ -119,7 +119,7 @@ def run(args: argparse.Namespace) -> None:
     from archdsl.training import jobs, processes
     from archdsl.training.datasets import open_data
 
-    with processes.launched(args.device):
+    with processes.launched(args.device, "use a smaller --batch-size"):
         if processes.on_first(lambda: bool(resuming)) != bool(resuming):
             raise ArchError(f"some machines have the run `{folder}`, and some do not")
         if folder and resuming:

@@ -26,7 +26,9 @@ _USE_TORCHRUN = "launch with `torchrun --nproc-per-node N -m archdsl …`"
 
 
 @contextmanager
-def launched(device_name: str | None = None) -> Iterator[None]:
+def launched(
+    device_name: str | None = None, to_save_memory: str = "pass --device cpu"
+) -> Iterator[None]:
     """Joins the processes that `torchrun` or `accelerate launch` started, if there are any."""
     device = choose_device(device_name)
     wanted = _check_launch(device)
@@ -43,7 +45,7 @@ def launched(device_name: str | None = None) -> Iterator[None]:
         state.device = device
     # cuDNN's other algorithms sum in no fixed order, and a resumed run would drift.
     torch.backends.cudnn.deterministic = True
-    with memory_checked("use a smaller --batch-size"):
+    with memory_checked(to_save_memory):
         yield
     state.destroy_process_group()
 
@@ -82,7 +84,7 @@ def _check_launch(device: torch.device) -> int:
 
 def _apart(processes: int, reason: str) -> ArchError:
     return ArchError(
-        f"the launch has {processes} processes, but {reason}, so each would train alone",
+        f"the launch has {processes} processes, but {reason}, so each would work alone",
         f"{_USE_TORCHRUN}; if they are meant to be separate runs, set WORLD_SIZE=1",
     )
 

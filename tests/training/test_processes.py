@@ -80,7 +80,7 @@ def test_the_device_is_the_one_asked_for(two_gpus, monkeypatch):
     [
         ("ACCELERATE_USE_CPU=True MASTER_ADDR=127.0.0.1", "", "has started only one"),
         ("WORLD_SIZE=2", "--device cpu", "has no RANK"),
-        ("SLURM_STEP_NUM_TASKS=4", "", "each would train alone"),
+        ("SLURM_STEP_NUM_TASKS=4", "", "each would work alone"),
         ("OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=1", "", "cannot join on `cuda`"),
         ("WORLD_SIZE=2 RANK=0 LOCAL_RANK=0", "--device cuda:1", "cannot share `cuda:1`"),
         ("WORLD_SIZE=4 RANK=0 LOCAL_RANK=0 LOCAL_WORLD_SIZE=4", "", "need a GPU each"),
