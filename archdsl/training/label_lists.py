@@ -40,18 +40,28 @@ class Row(NamedTuple):
     place: str
 
 
+class UnclearColumns(ArchError):
+    """Several columns may be the label, or none of them."""
+
+
 class Index:
     """Finds images by the ends of their paths, with or without the extension, in any case."""
 
     def __init__(self, paths: Sequence[str]) -> None:
-        self._by_name: dict[str, list[str]] = defaultdict(list)
+        self._by_end: dict[str, list[str]] = defaultdict(list)
+        self._folders: set[str] = set()
         for path in paths:
-            name = _folded(os.path.basename(path))
-            self._by_name[name].append(path)
-            self._by_name[name.rpartition(".")[0]].append(path)
+            folder, name = _folded(path).split("/")[-2:]
+            self._folders.add(folder)
+            for end in (name, f"{folder}/{name}"):
+                self._by_end[end].append(path)
+                self._by_end[end.rpartition(".")[0]].append(path)
 
     def find(self, name: str) -> list[str]:
-        """The images whose folders agree best with those in `name`."""
+        """The images whose folders agree best with those in `name`.
+
+        A folder that does not exist here, as in a path from another machine, is ignored.
+        """
         *folders, base = _folded(name).split("/")
 
         def agreement(path: str) -> tuple[int, bool]:
@@ -60,7 +70,8 @@ class Index:
             shared = next((n for n, (a, b) in pairs if a != b), len(folders))
             return shared, os.path.basename(path) == name.replace("\\", "/").rpartition("/")[2]
 
-        paths = self._by_name.get(base, [])
+        known = folders and folders[-1] in self._folders
+        paths = self._by_end.get(f"{folders[-1]}/{base}" if known else base, [])
         if len(paths) < 2:
             return paths
         scores = [agreement(path) for path in paths]
@@ -74,10 +85,10 @@ class _Columns(NamedTuple):
     split: int | None
 
 
-def read_list(path: str, indexes: Sequence[Index], *, strict: bool = True) -> list[Row] | None:
+def read_list(path: str, index: Index, *, strict: bool = True) -> list[Row] | None:
     """A list's rows: none if it has no labels, and None if it names no image at all.
 
-    An image is looked for beside the list, and then in each index in turn. Without `strict`,
+    An image is looked for beside the list, and then in the index. Without `strict`,
     lines whose image is missing are passed over.
     """
 
@@ -85,7 +96,7 @@ def read_list(path: str, indexes: Sequence[Index], *, strict: bool = True) -> li
         beside = os.path.normpath(os.path.join(os.path.dirname(path), name))
         if is_image(name) and os.path.isfile(beside):
             return [beside]
-        return next(filter(None, (index.find(name) for index in indexes)), [])
+        return index.find(name)
 
     lines = _lines(path)
     starts = [
@@ -232,7 +243,7 @@ def _columns(path: str, header: list[str], sample: list[list[str]], named: list[
         labels = [n for n in labels if not all(map(_NUMBER.fullmatch, values(n)))] or labels
     if len(labels) > 1:
         shown = [f"`{(header or sample[0])[n]}`" for n in labels[:8]]
-        raise ArchError(f"in `{path}`, the label may be {listed(shown, 'or')}", _HEADER_HINT)
+        raise UnclearColumns(f"in `{path}`, the label may be {listed(shown, 'or')}", _HEADER_HINT)
     return _Columns(file, labels[0] if labels else -1, splits[0] if splits else None)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from archdsl.diagnostics import ArchError, did_you_mean, listed
-from archdsl.training.label_lists import Index, Row, read_list
+from archdsl.training.label_lists import Index, Row, UnclearColumns, read_list
 from archdsl.training.tree import EXTENSIONS, Folder, Split, is_only_split, scan, split_of, words
 
 Labels: TypeAlias = dict[str, str]
@@ -228,12 +228,15 @@ def _from_lists(
     found: dict[Split, dict[str, Row]] = defaultdict(dict)
     for text in texts:
         split = split_at(text) or split_of(Path(text).stem)
-        where = [indexes[split], everywhere] if split in indexes else [everywhere]
         strict = (split or "train") not in labelled
         try:
-            rows = read_list(text, where, strict=strict)
+            rows = read_list(text, indexes[split], strict=strict) if split in indexes else None
+            if rows is None:
+                rows = read_list(text, everywhere, strict=strict)
         except ArchError as error:
-            if strict or notes is None:
+            # A competition's test list has the other columns, and no labels.
+            unlabelled = split == "test" and isinstance(error, UnclearColumns)
+            if (strict and not unlabelled) or notes is None:
                 raise
             notes.append(f"a list is passed over: {error.diagnostics[0].message}")
             continue

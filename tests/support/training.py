@@ -4,6 +4,7 @@ import gzip
 import json
 import struct
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -55,6 +56,12 @@ def write_folder(folder, classes=("cat", "dog"), each=10, skip=0, suffix=".png",
 def archdsl(line, *more):
     """The exit status of a command."""
     return main([*line.split(), *map(str, more)])
+
+
+def stopped_after_an_epoch(line, *more):
+    """Interrupts a training between its first epoch's checkpoint and that epoch's other files."""
+    with mock.patch("archdsl.training.jobs._publish", side_effect=KeyboardInterrupt):
+        assert archdsl(line, *more) == 130
 
 
 def evaluated(capsys, line):

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 from PIL import Image, ImageOps
-from support.training import archdsl, evaluated, result, write_folder
+from support.training import archdsl, evaluated, result, stopped_after_an_epoch, write_folder
 
-from archdsl import files
 from archdsl.training import Run
 from archdsl.training.datasets import open_data
 
@@ -61,7 +60,7 @@ def test_changed_pixels_are_changed_data(trained_on, capsys):
     assert evaluated(capsys, "run --data pets")["images"] == 4
 
 
-def test_a_copy_of_a_test_image_is_not_trained_on_even_after_resuming(monkeypatch, capsys):
+def test_a_copy_of_a_test_image_is_not_trained_on_even_after_resuming(capsys):
     write_folder(Path("pets/train"), each=12)
     write_folder(Path("pets/test"), each=4, skip=9, suffix=".bmp")
     line = f"{TRAIN} --data pets --epochs 2 --resume -o"
@@ -69,16 +68,7 @@ def test_a_copy_of_a_test_image_is_not_trained_on_even_after_resuming(monkeypatc
     assert "not trained on: 6 of the training images" in capsys.readouterr().err
     assert Run("whole").to_torch().body.bn1.num_batches_tracked == 2 * 18 // 6
     assert evaluated(capsys, "whole")["images"] == 8
-    write = files.write_whole
-
-    def stop_at_the_weights(path, content):
-        if path.name == "weights.safetensors":
-            raise KeyboardInterrupt
-        write(path, content)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(files, "write_whole", stop_at_the_weights)
-        assert archdsl(line, "broken") == 130
+    stopped_after_an_epoch(line, "broken")
     assert archdsl(line, "broken") == 0
     assert result("broken") == result("whole")
 

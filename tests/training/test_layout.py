@@ -154,6 +154,20 @@ def test_a_sample_submission_labels_nothing():
     assert read(make(FLAT, {**texts, "test.csv": "id,y\nc,"})) == "a:cat b:dog |"
 
 
+def test_a_test_list_with_other_columns_labels_nothing():
+    texts = {"train.csv": "id,age,label\na,3,cat\nb,4,dog", "test.csv": "id,age,sex\nc,5,f"}
+    assert read(make(FLAT, texts)) == "a:cat b:dog |"
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [{"train.txt": "a.png cat\nc.png dog"}, {"labels.txt": "train/a.png cat\ntrain/c.png dog"}],
+)
+def test_a_missing_image_is_not_taken_for_its_namesake_elsewhere(texts):
+    with pytest.raises(ArchError, match=r"line 2 of .* no such image"):
+        find_layout(make(FLAT, texts))
+
+
 def test_a_whole_number_is_one_class_however_it_is_written():
     root = make("a.png b.png c.png d.png", {"labels.csv": "a;10\nb;10,0\nc;1.0E+01\nd;1.10"})
     assert read(root) == "a:10 b:10 c:10 d:1.10 |"

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.training import archdsl, result, write_folder
+from support.training import archdsl, result, stopped_after_an_epoch, write_folder
 
-from archdsl import files, load
+from archdsl import load
 from archdsl.training import Run
 from archdsl.training.pretrained import image_size
 
@@ -79,19 +79,10 @@ def test_frozen_layers_keep_their_weights_and_statistics(source, options, change
     assert {k.rpartition(".")[0] for k in after if not torch.equal(before[k], after[k])} == changed
 
 
-def test_fine_tuning_resumes_to_the_same_bits_without_its_source(source, monkeypatch):
+def test_fine_tuning_resumes_to_the_same_bits_without_its_source(source):
     line = f"{TRAIN} --epochs 2 --data pets --weights served --freeze body.basic1 --resume -o"
     assert archdsl(line, "whole") == 0
-    write = files.write_whole
-
-    def stop_at_the_weights(path, content):
-        if path.name == "weights.safetensors":
-            raise KeyboardInterrupt
-        write(path, content)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(files, "write_whole", stop_at_the_weights)
-        assert archdsl(line, "broken") == 130
+    stopped_after_an_epoch(line, "broken")
     Path("served").rename("gone")
     assert archdsl(line, "broken") == 0
     assert result("broken") == result("whole")
