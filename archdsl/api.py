@@ -14,10 +14,9 @@ from archdsl.elaborate.network import Elaborated, elaborate
 from archdsl.elaborate.program import Program, link
 from archdsl.elaborate.reporting import at_users_line
 from archdsl.elaborate.settings import as_text
-from archdsl.ir.code import pair
 from archdsl.ir.graph import Block, Graph
 from archdsl.ir.prune import prune
-from archdsl.ir.shapes import Shape
+from archdsl.ir.shapes import folded
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -43,7 +42,7 @@ class Feature(NamedTuple):
     name: str
     channels: int
     stride: object
-    shape: Shape
+    shape: tuple[int, ...]
 
 
 class Network:
@@ -77,13 +76,13 @@ class Network:
         return self.ir.root.macs
 
     @property
-    def input_shape(self) -> Shape:
-        return self.ir.input_shapes[0]
+    def input_shape(self) -> tuple[int, ...]:
+        return tuple(self.ir.input_shapes[0])
 
     @property
-    def output_shape(self) -> Shape | tuple[Shape, ...]:
+    def output_shape(self) -> tuple[int, ...] | tuple[tuple[int, ...], ...]:
         """Without the batch. With several outputs, a tuple of shapes."""
-        shapes = self.ir.output_shapes
+        shapes = tuple([tuple(shape) for shape in self.ir.output_shapes])
         return shapes[0] if len(shapes) == 1 else shapes
 
     @property
@@ -126,9 +125,9 @@ class Network:
         """The labelled feature maps that `backbone` can return, in running order."""
         root = self.ir.root
         return tuple(
-            Feature(label, root.shapes[t][0], pair(root.strides[t]), root.shapes[t])
+            Feature(label, root.shapes[t].channels, folded(root.strides[t]), tuple(root.shapes[t]))
             for label, t in root.labels.items()
-            if len(root.shapes[t]) == 3 and "." not in label
+            if root.shapes[t].sides and "." not in label
         )
 
     def backbone(self, *labels: str) -> Network:

@@ -11,10 +11,12 @@ from itertools import groupby
 from typing import NamedTuple
 
 from archdsl.analysis.edits import Comparer, Edit, EditKind, run_name
-from archdsl.analysis.outline import Outline, outline
+from archdsl.analysis.levels import at_level
 from archdsl.analysis.summary import Totals, summarise
-from archdsl.ir.graph import Graph, Node
+from archdsl.analysis.units import UNKNOWN, Unknown
+from archdsl.ir.graph import Graph, Node, is_uncounted
 from archdsl.ir.shapes import Shape, show
+from archdsl.ir.unfold import Unfolded
 
 _MOST_LISTED = 6
 
@@ -32,7 +34,7 @@ class Side(NamedTuple):
     name: str
     output: Shape
     params: int
-    macs: int
+    macs: int | Unknown
 
 
 class Stage(NamedTuple):
@@ -64,7 +66,7 @@ class Diff(NamedTuple):
 
 
 def diff(first: Graph, second: Graph) -> Diff:
-    old, new = outline(first.root, "stage"), outline(second.root, "stage")
+    old, new = at_level(first.root, "stage"), at_level(second.root, "stage")
     stages = []
     if first.input_shapes != second.input_shapes:
         text = " → ".join(", ".join(map(show, graph.input_shapes)) for graph in (first, second))
@@ -75,11 +77,13 @@ def diff(first: Graph, second: Graph) -> Diff:
     return Diff(summarise(first).totals, summarise(second).totals, stages)
 
 
-def _side(nodes: Sequence[Node], view: Outline) -> Side | None:
+def _side(nodes: Sequence[Node], view: Unfolded) -> Side | None:
     if not nodes:
         return None
     params, macs = sum(node.params for node in nodes), sum(node.macs for node in nodes)
-    return Side(run_name(nodes), view.shapes[nodes[-1].outputs[0]], params, macs)
+    unknown = any(is_uncounted(node, view.shapes) for node in nodes)
+    output = view.shapes[nodes[-1].outputs[0]]
+    return Side(run_name(nodes), output, params, UNKNOWN if unknown else macs)
 
 
 def _changes(edits: Sequence[Edit]) -> list[Change]:

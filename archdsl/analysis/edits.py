@@ -7,11 +7,12 @@ from itertools import groupby
 from typing import Literal, NamedTuple, TypeAlias
 
 from archdsl.analysis.align import GAP, Pair, align
-from archdsl.analysis.outline import Outline, describe, describe_run, spell, unfold
-from archdsl.analysis.structure import Signatures, commutes, options
+from archdsl.analysis.levels import describe, describe_run, spell
+from archdsl.analysis.signatures import Signatures, commutes
 from archdsl.ir.graph import Block, Node
 from archdsl.ir.op import Op
-from archdsl.ir.shapes import show, show_pair
+from archdsl.ir.shapes import show, show_folded
+from archdsl.ir.unfold import Unfolded, open_all, open_none, unfold
 
 EditKind: TypeAlias = Literal["added", "removed", "replaced", "changed", "rewired", "follows"]
 
@@ -54,7 +55,7 @@ class Comparer:
         self._signatures = Signatures()
         self._blocks: dict[tuple[Block, Block], list[Edit]] = {}
 
-    def segments(self, old: Outline, new: Outline, regroup: bool = True) -> list[Segment]:
+    def segments(self, old: Unfolded, new: Unfolded, regroup: bool = True) -> list[Segment]:
         """Every node of both sides, in order. `regroup` looks past blocks that only one has."""
         segments = []
         for sides, run in groupby(self._pairs(old.nodes, new.nodes), _sides):
@@ -66,7 +67,7 @@ class Comparer:
                     segments.append(Segment([a], [b], self._nodes(a, b, old, new)))
             else:
                 segments.append(Segment(before, after, [_one_sided(before, after)]))
-        if self._signatures.of_outline(old).exact == self._signatures.of_outline(new).exact:
+        if self._signatures.of_view(old).exact == self._signatures.of_view(new).exact:
             return self._joined(segments, old, new, equal=True)
         if regroup:
             segments = self._joined(segments, old, new, equal=False)
@@ -87,7 +88,14 @@ class Comparer:
 
         return align(len(old), len(new), lambda i, j: left[i] == right[j], cost)
 
-    def _nodes(self, a: Node, b: Node, old: Outline, new: Outline) -> list[Edit]:
+    def _nodes(self, a: Node, b: Node, old: Unfolded, new: Unfolded) -> list[Edit]:
+        edits = self._targets(a, b, old, new)
+        if (a.weights is None) != (b.weights is None):
+            change = "shares its weights" if b.weights else "has its own weights"
+            return [*edits, Edit(b.name, "rewired", change)]
+        return edits
+
+    def _targets(self, a: Node, b: Node, old: Unfolded, new: Unfolded) -> list[Edit]:
         first, second = a.target, b.target
         if self._signatures.of(first) == self._signatures.of(second):
             return []
@@ -102,11 +110,11 @@ class Comparer:
                 edits = [_replaced("", first, second)]
         return [edit._replace(path=f"{b.name}.{edit.path}".rstrip(".")) for edit in edits]
 
-    def _edits(self, old: Outline, new: Outline, regroup: bool = True) -> list[Edit]:
+    def _edits(self, old: Unfolded, new: Unfolded, regroup: bool = True) -> list[Edit]:
         return [edit for segment in self.segments(old, new, regroup) for edit in segment.edits]
 
     def _inside(self, first: Block, second: Block) -> list[Edit]:
-        old, new = (unfold(block, lambda inner: False) for block in (first, second))
+        old, new = (unfold(block, open_none) for block in (first, second))
         edits = self._edits(old, new, regroup=not first.kind == second.kind == "stage")
         if not first.kind == second.kind == "block":
             return edits
@@ -115,11 +123,11 @@ class Comparer:
             return [_replaced("", first, second)] if unlike else edits
         if [*first.arguments.values()] != [*second.arguments.values()]:
             return edits
-        channels = old.shapes[old.inputs[0]][0], new.shapes[new.inputs[0]][0]
+        channels = old.shapes[old.inputs[0]].channels, new.shapes[new.inputs[0]].channels
         return [e._replace(kind="follows") if _follows(e, *channels) else e for e in edits]
 
     def _joined(
-        self, segments: list[Segment], old: Outline, new: Outline, equal: bool
+        self, segments: list[Segment], old: Unfolded, new: Unfolded, equal: bool
     ) -> list[Segment]:
         """Makes the edited stretch one segment, if layer by layer it has far fewer edits."""
         edited = [k for k, segment in enumerate(segments) if segment.edits]
@@ -162,14 +170,14 @@ def _sizes(nodes: Sequence[Node]) -> list[tuple[bool, int]]:
     return [(True, n.target.layers) if isinstance(n.target, Block) else (False, 1) for n in nodes]
 
 
-def _content(node: Node, view: Outline) -> Outline:
+def _content(node: Node, view: Unfolded) -> Unfolded:
     """What is in a node: a layer is a block that holds only itself."""
     if isinstance(node.target, Block):
-        return unfold(node.target, lambda block: False)
+        return unfold(node.target, open_none)
     return view._replace(nodes=[node._replace(name="")], inputs=node.inputs, outputs=node.outputs)
 
 
-def _ports(nodes: Sequence[Node], view: Outline) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _ports(nodes: Sequence[Node], view: Unfolded) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The tensors that a run of nodes reads from outside, and those that outside reads of it."""
     if len(nodes) == 1:
         return nodes[0].inputs, nodes[0].outputs
@@ -180,9 +188,9 @@ def _ports(nodes: Sequence[Node], view: Outline) -> tuple[tuple[int, ...], tuple
     return tuple(inputs), tuple([tensor for tensor in made if tensor in read])
 
 
-def _layers_of(nodes: list[Node], view: Outline) -> Outline:
+def _layers_of(nodes: list[Node], view: Unfolded) -> Unfolded:
     inputs, outputs = _ports(nodes, view)
-    return unfold(view._replace(nodes=nodes, inputs=inputs, outputs=outputs), lambda block: True)
+    return unfold(view._replace(nodes=nodes, inputs=inputs, outputs=outputs), open_all)
 
 
 def _one_sided(before: Sequence[Node], after: Sequence[Node]) -> Edit:
@@ -201,7 +209,7 @@ def _replaced(path: str, first: Op | Block, second: Op | Block) -> Edit:
 def _layer_edit(path: str, first: Op, second: Op) -> Edit:
     if first.name != second.name:
         return _replaced(path, first, second)
-    old, new, written = options(first), options(second), (first.values, second.values)
+    old, new, written = first.meaning(), second.meaning(), (first.values, second.values)
     # `same` padding that has only kept up with its kernel is not worth a mention.
     values = tuple(
         (name, _option(name, written[0][name]), _option(name, written[1][name]))
@@ -213,7 +221,7 @@ def _layer_edit(path: str, first: Op, second: Op) -> Edit:
 
 def _option(name: str, value: object) -> str:
     if isinstance(value, tuple):
-        return show(value) if name == "shape" else show_pair(value)
+        return show(value) if name == "shape" else show_folded(value)
     return spell(value)
 
 
@@ -229,7 +237,7 @@ def _follows(edit: Edit, before: int, after: int) -> bool:
 _Origins: TypeAlias = dict[int, frozenset[tuple[int, int]]]
 
 
-def _find_rewiring(segments: Sequence[Segment], old: Outline, new: Outline) -> None:
+def _find_rewiring(segments: Sequence[Segment], old: Unfolded, new: Unfolded) -> None:
     """Adds an edit to each segment whose two sides read tensors that do not correspond.
 
     A tensor's origins are (segment, port). A node that only one side has passes on its inputs'.

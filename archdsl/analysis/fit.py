@@ -120,11 +120,15 @@ def _starting_point(graph: Graph, argument: str) -> tuple[Fraction, Callable[[Fr
     """The argument's value now, and how to write another. For `input`, that is its rows."""
     shape, values = graph.input_shapes[0], graph.root.arguments
     numbers = {n: v for n, v in values.items() if type(v) in (int, float, Fraction)}
-    if argument == "input" and len(shape) == 3:
-        channels, rows, columns = shape
-        return Fraction(rows), lambda v: f"{channels}x{round(v)}x{round(v * columns / rows)}"
+    if argument == "input" and shape.sides:
+
+        def resized(rows: Fraction) -> str:
+            sides = [round(rows * side / shape.sides[0]) for side in shape.sides]
+            return "x".join(map(str, [shape.channels, *sides]))
+
+        return Fraction(shape.sides[0]), resized
     if argument not in numbers:
-        known = [*numbers, *["input"] * (len(shape) == 3)]
+        known = [*numbers, *["input"] * bool(shape.sides)]
         raise ArchError(
             f"`{graph.name}` has no argument `{argument}` that holds a number",
             did_you_mean(argument, known)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import lru_cache
+from math import inf
 from typing import Generic, TypeVar
 
-from archdsl.analysis.outline import Outline
+from archdsl.analysis.units import UNKNOWN, Unknown
 from archdsl.ir.graph import Block, Node
 from archdsl.ir.op import Op
-from archdsl.ir.ops.merges import Mul
 from archdsl.ir.shapes import Shape
+from archdsl.ir.unfold import Unfolded
 
 T = TypeVar("T")
 
@@ -21,11 +23,11 @@ class Paths(ABC, Generic[T]):
     start: T
 
     def __init__(self) -> None:
-        self._blocks: dict[tuple[Block, int], list[T | None]] = {}
+        self._blocks: dict[Block, list[list[T | None]]] = {}
 
     @abstractmethod
-    def layer(self, op: Op, inputs: Sequence[Shape], output: Shape, port: int) -> T | None:
-        """The value of the step from one input of a layer to its output."""
+    def layer(self, op: Op, inputs: tuple[Shape, ...]) -> Sequence[T | None]:
+        """The value of the step from each input of a layer to its outputs."""
 
     @abstractmethod
     def then(self, first: T, second: T) -> T:
@@ -35,14 +37,13 @@ class Paths(ABC, Generic[T]):
     def either(self, one: T, other: T) -> T:
         """Two paths side by side."""
 
-    def walk(self, block: Block | Outline, source: int) -> dict[int, T]:
+    def walk(self, block: Block | Unfolded, source: int) -> dict[int, T]:
         """The value from tensor `source` to each tensor that it reaches."""
         values = {source: self.start}
         for node in block.nodes:
-            for port, tensor in enumerate(node.inputs):
+            for tensor, steps in zip(node.inputs, self.steps(node, block.shapes), strict=True):
                 if tensor not in values:
                     continue
-                steps = self.steps(node, block.shapes, port)
                 for output, step in zip(node.outputs, steps, strict=True):
                     if step is not None:
                         value = self.then(values[tensor], step)
@@ -50,39 +51,46 @@ class Paths(ABC, Generic[T]):
                         values[output] = value if known is None else self.either(known, value)
         return values
 
-    def steps(self, node: Node, shapes: Sequence[Shape], port: int) -> list[T | None]:
-        """The value from one input of a node to each of its outputs."""
+    def steps(self, node: Node, shapes: Sequence[Shape]) -> list[list[T | None]]:
+        """The value from each input of a node to each of its outputs."""
         target = node.target
         if isinstance(target, Op):
-            # A merge may have thousands of inputs, and only layers of one or two need theirs.
-            inputs = [shapes[tensor] for tensor in node.inputs[:2]]
-            return [self.layer(target, inputs, shapes[node.outputs[0]], port)]
-        if (target, port) not in self._blocks:
-            values = self.walk(target, target.inputs[port])
-            self._blocks[target, port] = [values.get(tensor) for tensor in target.outputs]
-        return self._blocks[target, port]
+            inputs = tuple([shapes[tensor] for tensor in node.inputs])
+            return [[step] * len(node.outputs) for step in self.layer(target, inputs)]
+        if target not in self._blocks:
+            walks = [self.walk(target, source) for source in target.inputs]
+            self._blocks[target] = [[walk.get(t) for t in target.outputs] for walk in walks]
+        return self._blocks[target]
 
 
-class Depth(Paths[int]):
+class Depth(Paths[float]):
     """Depth as papers count it: the most layers with weight matrices along any one path.
 
-    What is in a shortcut or a gate adds nothing.
+    What is in a shortcut or a gate adds nothing. After an opaque layer it is infinite.
     """
 
     start = 0
 
-    def layer(self, op: Op, inputs: Sequence[Shape], output: Shape, port: int) -> int | None:
-        if isinstance(op, Mul) and port != op.carrier(*inputs):
-            return None if inputs[port] != output or output[1:] == (1, 1) else 0
-        return int(op.category != "merge" and op.macs(*inputs) > 0)
+    def layer(self, op: Op, inputs: tuple[Shape, ...]) -> Sequence[float | None]:
+        return _depths(op, inputs)
 
-    def steps(self, node: Node, shapes: Sequence[Shape], port: int) -> list[int | None]:
-        if node.role == "shortcut":
-            return [0] * len(node.outputs)
-        return super().steps(node, shapes, port)
+    def steps(self, node: Node, shapes: Sequence[Shape]) -> list[list[float | None]]:
+        if node.in_shortcut:
+            return [[0] * len(node.outputs)] * len(node.inputs)
+        return super().steps(node, shapes)
 
-    def then(self, first: int, second: int) -> int:
+    def then(self, first: float, second: float) -> float:
         return first + second
 
-    def either(self, one: int, other: int) -> int:
+    def either(self, one: float, other: float) -> float:
         return max(one, other)
+
+
+@lru_cache(maxsize=4096)
+def _depths(op: Op, inputs: tuple[Shape, ...]) -> list[float | None]:
+    depth = inf if op.category == "opaque" else int(bool(op.macs(*inputs)))
+    return [None if op.is_gate(port, inputs) else depth for port in range(len(inputs))]
+
+
+def whole_depth(depth: float) -> int | Unknown:
+    return UNKNOWN if depth == inf else int(depth)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from functools import cache
 from typing import NamedTuple
 
+from archdsl.analysis.levels import at_level, describe
 from archdsl.analysis.memory import Memory
-from archdsl.analysis.outline import describe, outline
-from archdsl.analysis.paths import Depth
-from archdsl.analysis.receptive import Fields
-from archdsl.ir.graph import Graph
+from archdsl.analysis.paths import Depth, whole_depth
+from archdsl.analysis.receptive import Field, Fields
+from archdsl.analysis.units import UNKNOWN, Unknown
+from archdsl.ir.graph import Graph, is_uncounted
 from archdsl.ir.shapes import Shape, Stride
 
 
@@ -18,29 +19,30 @@ class Row(NamedTuple):
 
     The first two are None where that is no map, or one that has been pooled over all positions.
     `gated` says that a gate or a norm also reads the whole input. `memory` is in bytes.
+    Shared weights count in the first row that uses them.
     """
 
     name: str
     content: str
     outputs: tuple[Shape, ...]
-    stride: Stride | None
-    receptive_field: tuple[int, int] | None
+    stride: Stride | Unknown | None
+    receptive_field: tuple[int, ...] | Unknown | None
     gated: bool
-    depth: int | None
+    depth: int | Unknown | None
     params: int
-    macs: int
-    memory: int
+    macs: int | Unknown
+    memory: int | Unknown
 
 
 class Totals(NamedTuple):
     """`receptive_field` is that of the last map before the outputs; the widest, with several."""
 
     params: int
-    macs: int
-    depth: int
-    receptive_field: tuple[int, int] | None
+    macs: int | Unknown
+    depth: int | Unknown
+    receptive_field: tuple[int, ...] | Unknown | None
     gated: bool
-    memory: int
+    memory: int | Unknown
 
 
 class Summary(NamedTuple):
@@ -51,37 +53,41 @@ class Summary(NamedTuple):
 
 
 def summarise(graph: Graph, level: str = "stage") -> Summary:
-    view = outline(graph.root, level)
+    view = at_level(graph.root, level)
     depths, fields = Depth().walk(view, view.inputs[0]), Fields().walk(view, view.inputs[0])
     charges, content = Memory().charges(view), cache(describe)
-    rows = []
+    rows, sides = [], len(graph.input_shapes[0].sides)
     for node, memory in zip(view.nodes, charges, strict=True):
         result = node.outputs[0]
         field = fields.get(result)
-        if field and (field.pooled or len(view.shapes[result]) != 3):
+        if field and (field.pooled or not view.shapes[result].sides):
             field = None
         rows.append(
             Row(
                 node.name,
                 content(node.target),
                 tuple([view.shapes[tensor] for tensor in node.outputs]),
-                view.strides[result] if field else None,
-                field.size if field else None,
+                field and (UNKNOWN if field.unknown else view.strides[result]),
+                field and _size(field, sides),
                 bool(field and field.gated),
-                depths.get(result),
+                whole_depth(depths[result]) if result in depths else None,
                 node.params,
-                node.macs,
-                memory,
+                UNKNOWN if is_uncounted(node, view.shapes) else node.macs,
+                UNKNOWN if memory is None else memory,
             )
         )
-    last = [fields[t] for t in view.outputs if t in fields and len(graph.input_shapes[0]) == 3]
-    widest = max(last, key=lambda field: field.size, default=None)
+    last = [fields[tensor] for tensor in view.outputs if tensor in fields and sides]
+    widest = max(last, key=lambda field: (field.unknown, field.size(sides)), default=None)
     totals = Totals(
         graph.root.params,
-        graph.root.macs,
-        max(depths.get(tensor, 0) for tensor in view.outputs),
-        widest.size if widest else None,
+        UNKNOWN if graph.root.uncounted else graph.root.macs,
+        whole_depth(max(depths.get(tensor, 0) for tensor in view.outputs)),
+        widest and _size(widest, sides),
         bool(widest and widest.gated),
-        sum(charges),
+        UNKNOWN if None in charges else sum(filter(None, charges)),
     )
     return Summary(graph, level, rows, totals)
+
+
+def _size(field: Field, sides: int) -> tuple[int, ...] | Unknown:
+    return UNKNOWN if field.unknown else field.size(sides)

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from archdsl.diagnostics import Diagnostic, Note, Span
 from archdsl.ir.graph import Block, Graph, Node
 from archdsl.ir.op import Op
-from archdsl.ir.ops.norms import BatchNorm
-from archdsl.ir.ops.weighted import Linear
 
 
 def graph_warnings(graph: Graph, draft: Block) -> Iterator[Diagnostic]:
@@ -21,7 +19,7 @@ def graph_warnings(graph: Graph, draft: Block) -> Iterator[Diagnostic]:
     ) -> Iterator[Diagnostic]:
         seen.add(kept)
         dead = _dead_ends(kept, whole) if is_whole and kept is not whole else ()
-        for warning in (*dead, *_repeats(kept), *_pointless_norms(kept)):
+        for warning in (*dead, *_repeats(kept), *_of_layers(kept)):
             yield warning._replace(trace=trace)
         drafts = {node.name: node for node in whole.nodes}
         for node in kept.nodes:
@@ -81,7 +79,7 @@ def _repeats(block: Block) -> Iterator[Diagnostic]:
         if not first or not second or not isinstance(op := second.target, Op):
             continue
         before = Note("the one before", first.span)
-        if isinstance(op, Linear) and isinstance(first.target, Linear):
+        if op.category == "linear" and type(first.target) is type(op):
             hint = "together they are one linear map; put an activation between them"
             yield _warning(
                 "two `linear` layers have nothing between them", second.span, hint, before
@@ -91,12 +89,8 @@ def _repeats(block: Block) -> Iterator[Diagnostic]:
             yield _warning(message, second.span, "remove one, or add the missing layer", before)
 
 
-def _pointless_norms(block: Block) -> Iterator[Diagnostic]:
+def _of_layers(block: Block) -> Iterator[Diagnostic]:
     for node in block.nodes:
-        if isinstance(node.target, BatchNorm) and block.shapes[node.inputs[0]][1:] == (1, 1):
-            yield _warning(
-                "batch norm on a 1×1 map sees only one value a sample",
-                node.span,
-                "it cannot train on a batch of one; use a larger input or fewer strides, "
-                "or `flatten` first if you mean it",
-            )
+        op = node.target
+        if isinstance(op, Op) and (found := op.warning(block.shapes[node.inputs[0]])):
+            yield _warning(found[0], node.span, found[1])

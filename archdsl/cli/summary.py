@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from archdsl.analysis.outline import LEVELS
+from archdsl.analysis.levels import LEVELS
 from archdsl.cli import common, tables
 
 EXAMPLES = """\

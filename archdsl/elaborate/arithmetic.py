@@ -9,7 +9,8 @@ from fractions import Fraction
 
 from archdsl import limits
 from archdsl.diagnostics import Fault, LimitFault
-from archdsl.elaborate.values import NUMBERS, Bound, Native, Value, describe, expect
+from archdsl.elaborate.describing import describe, expect
+from archdsl.elaborate.values import NUMBERS, Bound, Native, Value
 
 _HALF = Fraction(1, 2)
 

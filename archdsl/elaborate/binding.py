@@ -3,31 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from archdsl.diagnostics import Fault, Span, listed
+from archdsl.elaborate.built_in import BUILT_IN, NONE
+from archdsl.elaborate.describing import describe
 from archdsl.elaborate.habits import argument_hint
-from archdsl.elaborate.scope import BUILT_IN, Scope
+from archdsl.elaborate.reporting import Reporter
 from archdsl.elaborate.values import (
     BRANCHES,
+    RUNNABLE,
     Body,
     Bound,
     Callee,
     Chain,
     Defaults,
-    Layer,
     Native,
+    Primitive,
+    Scope,
     Site,
     Value,
 )
 from archdsl.syntax import tree
 
-if TYPE_CHECKING:
-    from archdsl.elaborate.expressions import Evaluator
+
+class Evaluates(Protocol):
+    """What binding needs of an evaluator."""
+
+    reporter: Reporter
+
+    def value(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Value: ...
+
+    def step(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Value: ...
 
 
 def name_arguments(
-    evaluator: Evaluator,
+    evaluator: Evaluates,
     base: Bound,
     written: Sequence[tree.Argument],
     scope: Scope,
@@ -36,7 +47,7 @@ def name_arguments(
 ) -> tuple[dict[str, Value], dict[str, Site]]:
     """Names each argument: the body first, then positionals for what is unbound."""
     callee = base.callee
-    merges = type(callee) is Layer and callee.op.branches is not None
+    merges = type(callee) is Primitive and callee.op.branches is not None
     if merges or (type(callee) is Native and not callee.parameters):
         return {BRANCHES: _branches(evaluator, base, written, scope, defaults, body)}, {}
     free = callee.parameters
@@ -45,7 +56,7 @@ def name_arguments(
     values: dict[str, Value] = {}
     sites: dict[str, Site] = {}
     if body is not None:
-        if not free or (type(callee) is Layer and free[0] not in callee.op.operands):
+        if not free or (type(callee) is Primitive and free[0] not in callee.op.operands):
             raise Fault(f"`{callee.name}` takes no body in braces")
         values[free[0]] = body
     position = len(values)
@@ -61,14 +72,14 @@ def name_arguments(
             raise Fault(f"`{callee.name}` has no place for this argument", takes, node.span)
         if name in values:
             hint = f"in order, its arguments are {listed(free)}"
-            hint += "; input channels are never written" * (type(callee) is Layer)
+            hint += "; input channels are never written" * (type(callee) is Primitive)
             raise Fault(f"`{callee.name}` is given `{name}` twice", hint, node.span)
         values[name], sites[name] = evaluator.value(node, scope, defaults), (node, scope)
     return values, sites
 
 
 def _branches(
-    evaluator: Evaluator,
+    evaluator: Evaluates,
     base: Bound,
     written: Sequence[tree.Argument],
     scope: Scope,
@@ -98,8 +109,17 @@ def check_argument(callee: Callee, name: str, span: Span) -> None:
         raise Fault(f"`{callee.name}` has no argument `{name}`", hint, span)
 
 
-def replaceable(name: str) -> Layer | None:
+def replaceable(name: str) -> Primitive | None:
     """The activation or norm of this name. Every network takes it as an argument."""
     callee = getattr(BUILT_IN.names.get(name), "callee", None)
-    is_swappable = isinstance(callee, Layer) and callee.op.category in ("activation", "norm")
+    is_swappable = isinstance(callee, Primitive) and callee.op.category in ("activation", "norm")
     return callee if is_swappable else None
+
+
+def check_replacement(target: Callee, value: Value) -> Value:
+    if type(value) not in RUNNABLE or value is NONE.bare:
+        raise Fault(
+            f"`{target.name}` can be replaced by a layer or chain, not by {describe(value)}",
+            "`identity` leaves it out",
+        )
+    return value

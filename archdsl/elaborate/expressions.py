@@ -9,9 +9,9 @@ from typing import Any, Literal
 from archdsl.diagnostics import Fault, Span, did_you_mean, listed
 from archdsl.elaborate import arithmetic
 from archdsl.elaborate.binding import name_arguments
+from archdsl.elaborate.describing import describe, expect, not_a_step
 from archdsl.elaborate.habits import name_hint
 from archdsl.elaborate.reporting import Reporter, origins
-from archdsl.elaborate.scope import Clash, Pending, Scope
 from archdsl.elaborate.values import (
     BRANCHES,
     POISON,
@@ -21,20 +21,19 @@ from archdsl.elaborate.values import (
     Bound,
     Callee,
     Chain,
+    Clash,
     Defaults,
-    Layer,
     Native,
+    Pending,
     Poisoned,
+    Primitive,
+    Scope,
     Tensor,
     Value,
     Written,
-    describe,
-    expect,
-    not_a_step,
 )
 from archdsl.ir.builder import UNKNOWN
-from archdsl.ir.code import pair
-from archdsl.ir.shapes import require_rank, show
+from archdsl.ir.shapes import Map, folded, require_kind, show
 from archdsl.syntax import tree
 
 _STEPS = (*RUNNABLE, Tensor)
@@ -223,7 +222,7 @@ class Evaluator:
         if name not in _ATTRIBUTES and inner in owner.labels:
             return Tensor(owner, owner.labels[inner], inner)
         shape = owner.shapes[tensor.number]
-        if shape == UNKNOWN:
+        if shape is UNKNOWN:
             if self.reporter.diagnostics:
                 raise Poisoned
             raise Fault(
@@ -231,16 +230,16 @@ class Evaluator:
             )
         match name:
             case "channels":
-                return shape[0]
+                return shape.channels
             case "shape":
-                return shape
+                return tuple(shape)
             case "rows" | "columns":
-                require_rank(shape, 3, f".{name}")
-                return shape[1 if name == "rows" else 2]
+                require_kind(shape, f".{name}", Map)
+                return shape.sides[-2:][0 if name == "rows" else -1]
             case "stride":
                 entry = self.tensor(tree.Name(node.span, "input"), scope, defaults)
                 stride = entry.owner.stride_to(entry.number, owner, tensor.number)
-                return pair(stride)
+                return folded(stride)
         prefix = f"{tensor.label}."
         members = [label.removeprefix(prefix) for label in owner.labels if label.startswith(prefix)]
         known = [*_ATTRIBUTES, *[member for member in members if "." not in member]]
@@ -320,7 +319,7 @@ def _last_two(scope: Scope) -> list[Scope]:
 
 
 def _stands_alone(callee: Callee) -> bool:
-    return not callee.required and not (isinstance(callee, Layer) and callee.op.branches)
+    return not callee.required and not (isinstance(callee, Primitive) and callee.op.branches)
 
 
 _RULES: dict[type, Callable[[Evaluator, Any, Scope, Defaults], Value]] = {

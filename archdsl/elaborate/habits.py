@@ -81,7 +81,7 @@ def refuse_written_input_channels(bound: Bound, shape: Shape) -> None:
     ]
     if "eps" in given and type(given["eps"]) is int and given["eps"] in numbers:
         meant = numbers[:-1]
-    elif not shape or not numbers or numbers[0] not in (shape[0], 1, 3):
+    elif not shape or not numbers or numbers[0] not in (shape.channels, 1, 3):
         return
     elif name == "linear" and len(numbers) > 1:
         meant = numbers[1:]

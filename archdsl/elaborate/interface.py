@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from archdsl.diagnostics import Fault, Span
+from archdsl.elaborate.context import Frame
+from archdsl.elaborate.describing import describe
 from archdsl.elaborate.reporting import origins
-from archdsl.elaborate.values import Arguments, Site, Tensor, Value, describe
+from archdsl.elaborate.values import Arguments, Site, Tensor, Value
 from archdsl.ir.ops.merges import Fallback
 from archdsl.ir.options import SHAPE
-from archdsl.ir.shapes import Shape, show
+from archdsl.ir.shapes import Shape, show, written
 from archdsl.syntax import tree
-
-if TYPE_CHECKING:
-    from archdsl.elaborate.statements import BodyRun
 
 
 class Interface:
@@ -33,9 +31,8 @@ class Interface:
             self._missed = True
             raise missing_input(span)
 
-    def declare_input(self, run: BodyRun, node: tree.Input) -> None:
+    def declare_input(self, run: Frame, node: tree.Input) -> None:
         if node.label:
-            run.need_input(node.span)
             self._declare_named(run, node, node.label)
         elif self.is_root:
             if self.input_names:
@@ -44,27 +41,27 @@ class Interface:
                 )
                 raise Fault("this network already has its input", hint)
             self.input_names.append("input")
-            run.into.shapes[0] = self._shape(run, node, "input")
+            run.into.set_entry(self._shape(run, node, "input"))
 
-    def _shape(self, run: BodyRun, node: tree.Input, name: str) -> Shape:
+    def _shape(self, run: Frame, node: tree.Input, name: str) -> Shape:
         site = (node.shape, run.scope)
         if name not in self._given:
             return _checked(run.evaluator.value(node.shape, run.scope, run.defaults), site)
-        site, written = self._sites.get(name, site), node.shape
+        site, declared = self._sites.get(name, site), node.shape
         shape = _checked(self._given[name], site)
         if (
-            isinstance(written, tree.Literal)
-            and type(written.value) is tuple
-            and len(shape) < len(written.value)
+            isinstance(declared, tree.Literal)
+            and type(declared.value) is tuple
+            and len(shape) < len(declared.value)
         ):
             raise Fault(
-                f"this input has {len(written.value)} sides, but is given {show(shape)}",
-                f"write them all, channels first, as in `{written.span.text}`",
+                f"this input has {len(declared.value)} sides, but is given {show(shape)}",
+                f"write them all, channels first, as in `{declared.span.text}`",
                 site[0].span,
             )
         return shape
 
-    def _declare_named(self, run: BodyRun, node: tree.Input, label: tree.Name) -> None:
+    def _declare_named(self, run: Frame, node: tree.Input, label: tree.Name) -> None:
         run.check_label(label)
         into, tensor, fallback = run.into, None, None
         if node.fallback:
@@ -77,7 +74,7 @@ class Interface:
                 raise Fault("an input that is required cannot follow one that is optional")
             tensor = into.add_input(self._shape(run, node, label.text))
             if fallback is not None:
-                tensor = into.add_layer(Fallback(), (tensor, fallback), node.span)
+                tensor = into.add_layer(Fallback(), (tensor, fallback), node.span)[0]
         if tensor is None:
             raise Fault(
                 f"a network that is called like a block cannot be given its input `{label.text}`",
@@ -89,7 +86,7 @@ class Interface:
         if fallback is not None:
             self.optional.add(name)
 
-    def declare_outputs(self, run: BodyRun, node: tree.Output) -> None:
+    def declare_outputs(self, run: Frame, node: tree.Output) -> None:
         if self.outputs:
             raise Fault("this network already has its `output`", "list them all: `output a, b`")
         for item in node.tensors:
@@ -106,17 +103,18 @@ def missing_input(span: Span) -> Fault:
 
 
 def _checked(value: Value, site: Site) -> Shape:
-    shape: Shape | None = SHAPE.convert(value)
-    if shape is None:
+    numbers = SHAPE.convert(value)
+    if numbers is None:
         raise Fault(
             f"an input must be {SHAPE.meaning}, but is {describe(value)}",
             "leave out the batch" if type(value) is tuple and len(value) == 4 else None,
             site[0].span,
             origins(site),
         )
+    shape = written(numbers)
     # One column of many unequal rows is a signal, not an image, and is left alone.
     if (
-        len(shape) == 3
+        len(shape.sides) == 2
         and min(shape[:2]) >= 8
         and (shape[2] == 3 or (shape[2] == 1 and shape[0] == shape[1]))
     ):

@@ -16,7 +16,6 @@ from archdsl.elaborate.program import Program
 from archdsl.elaborate.reporting import Reporter
 from archdsl.elaborate.settings import parse_settings
 from archdsl.elaborate.sizes import OutOfSteps, size_hint
-from archdsl.elaborate.statements import BodyRun
 from archdsl.elaborate.steps import Runner, complete, network_replacements, plain_data
 from archdsl.elaborate.values import Bound, Poisoned, Written
 from archdsl.files import description
@@ -89,13 +88,13 @@ class _Attempt:
         reporter: Reporter,
     ) -> None:
         self.program, self.network, self.settings = program, network, settings
-        self.reporter, self.runner = reporter, Runner(reporter, BodyRun)
+        self.reporter, self.runner = reporter, Runner(reporter)
         self.root = BlockBuilder(UNKNOWN)
         self._trial_steps = limits.STEPS
 
     def faults_on(self, shape: Shape) -> list[Fault]:
         """What goes wrong on another input. All such trials share one budget of steps."""
-        settings = {**self.settings, "input": tree.Literal(self.network.span, shape)}
+        settings = {**self.settings, "input": tree.Literal(self.network.span, tuple(shape))}
         reporter = Reporter(self.program.source, self._trial_steps)
         _Attempt(self.program, self.network, settings, reporter).run()
         self._trial_steps = reporter.steps_left

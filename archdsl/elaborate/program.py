@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from archdsl import files, limits
 from archdsl.diagnostics import Fault, Note, Source, SpecError, did_you_mean
-from archdsl.elaborate.scope import BUILT_IN, Clash, Pending, Scope, SharedScope
-from archdsl.elaborate.values import Value, Written
+from archdsl.elaborate.built_in import BUILT_IN
+from archdsl.elaborate.values import Clash, Pending, Scope, SharedScope, Value, Written
 from archdsl.syntax import tree
 from archdsl.syntax.parser import parse_file
 

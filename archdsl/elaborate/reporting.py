@@ -7,8 +7,9 @@ from typing import TypeAlias
 
 from archdsl import files, limits
 from archdsl.diagnostics import Diagnostic, Fault, LimitFault, Note, Source, Span
+from archdsl.elaborate.describing import describe
 from archdsl.elaborate.settings import is_setting
-from archdsl.elaborate.values import NUMBERS, Site, describe
+from archdsl.elaborate.values import NUMBERS, Site
 from archdsl.syntax import tree
 
 Visit: TypeAlias = tuple[str, tuple[object, ...], Span]

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from archdsl.diagnostics import Fault, LimitFault, Note, Span, listed
+from archdsl.elaborate.built_in import BUILT_IN, IDENTITY, NONE
+from archdsl.elaborate.context import Context
 from archdsl.elaborate.program import library
-from archdsl.elaborate.scope import BUILT_IN, IDENTITY, NONE
 from archdsl.elaborate.values import Arguments, Bound, Defaults, Poisoned, Tensor, Value, Written
 from archdsl.files import LIBRARY
 from archdsl.ir.builder import UNKNOWN, BlockBuilder
-from archdsl.ir.code import pair
 from archdsl.ir.ops.merges import Add
-from archdsl.ir.shapes import UNIT_STRIDE, MisalignedFault, Shape, Stride, over, show, show_pair
-
-if TYPE_CHECKING:
-    from archdsl.elaborate.steps import Runner
+from archdsl.ir.shapes import (
+    MisalignedFault,
+    Shape,
+    Stride,
+    folded,
+    is_unit,
+    over,
+    show,
+    show_folded,
+)
 
 _ADD = Add()
 _HANDED = ("channels", "stride")
 
 
 def residual(
-    runner: Runner,
+    runner: Context,
     arguments: Arguments,
     bound: Bound,
     into: BlockBuilder,
@@ -33,7 +37,7 @@ def residual(
     y = runner.apply(arguments["body"], into, x, defaults, span)
     shortcut = arguments.get("shortcut", IDENTITY.bare)
     callee = shortcut.callee if type(shortcut) is Bound else None
-    if callee is NONE or UNKNOWN in (into.shapes[x], into.shapes[y]):
+    if callee is NONE or into.shapes[x] is UNKNOWN or into.shapes[y] is UNKNOWN:
         return y
     shape, stride = into.shapes[y], over(into.strides[y], into.strides[x])
     place = bound.sites["shortcut"][0].span if "shortcut" in bound.sites else span
@@ -48,15 +52,15 @@ def residual(
         return runner.apply(_handed(shortcut, shape, stride, defaults), inner, 0, defaults, place)
 
     skip = runner.nest("group", "shortcut", "shortcut", into, x, place, fill)
-    if into.shapes[skip] == UNKNOWN:
+    if into.shapes[skip] is UNKNOWN:
         return y
-    if into.shapes[skip] == shape and (callee is not IDENTITY or stride == UNIT_STRIDE):
-        return into.add_layer(_ADD, (y, skip), span)
+    if into.shapes[skip] == shape and (callee is not IDENTITY or is_unit(stride)):
+        return into.add_layer(_ADD, (y, skip), span)[0]
 
     fits = [f"`{name}`" for name in _working_shortcuts(runner, into.shapes[x], shape, stride)]
-    strided = f" with stride {show_pair(stride)}" * (stride != UNIT_STRIDE)
+    strided = "" if is_unit(stride) else f" with stride {show_folded(stride)}"
     name = f" `{callee.name}`" if callee else ""
-    fault = (Fault if fits or shape[1:] == into.shapes[skip][1:] else MisalignedFault)(
+    fault = (Fault if fits or shape.positions == into.shapes[skip].positions else MisalignedFault)(
         f"the body of this residual gives {show(shape)}{strided}, "
         f"but its shortcut{name} gives {show(into.shapes[skip])}",
         f"these shortcuts would work: {listed(fits)}"
@@ -72,9 +76,9 @@ def residual(
 
 def _require_downsampled_map(shortcut: Written, entry: Shape, shape: Shape, stride: Stride) -> None:
     """The library's shortcuts are for maps that keep their size or shrink."""
-    if shortcut.scope.parent is not BUILT_IN or (shape == entry and stride == UNIT_STRIDE):
+    if shortcut.scope.parent is not BUILT_IN or (shape == entry and is_unit(stride)):
         return
-    if len(entry) != 3 or len(shape) != 3 or any(type(step) is not int for step in stride):
+    if not (entry.sides and shape.sides) or any(type(step) is not int for step in stride):
         raise Fault(
             f"the shortcut `{shortcut.name}` cannot take {show(entry)} to {show(shape)}",
             "give the shortcut as a chain, such as `linear(64)` or `upsample(2) -> conv(64, 1)`",
@@ -84,7 +88,7 @@ def _require_downsampled_map(shortcut: Written, entry: Shape, shape: Shape, stri
 def _handed(shortcut: Value, shape: Shape, stride: Stride, defaults: Defaults) -> Value:
     if type(shortcut) is not Bound or type(shortcut.callee) is not Written:
         return shortcut
-    values = (shape[0], pair(stride))
+    values = (shape.channels, folded(stride))
     arguments = {
         name: value
         for name, value in zip(_HANDED, values, strict=True)
@@ -93,7 +97,7 @@ def _handed(shortcut: Value, shape: Shape, stride: Stride, defaults: Defaults) -
     return shortcut.rebound(arguments, defaults) if arguments else shortcut
 
 
-def _working_shortcuts(runner: Runner, entry: Shape, shape: Shape, stride: Stride) -> list[str]:
+def _working_shortcuts(runner: Context, entry: Shape, shape: Shape, stride: Stride) -> list[str]:
     """The library's shortcuts that take `entry` to `shape`, found by trying each."""
     names = []
     for name, value in library(LIBRARY).names.items():

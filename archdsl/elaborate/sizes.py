@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 
 from archdsl.diagnostics import Fault, listed
-from archdsl.ir.shapes import MisalignedFault, Shape, VanishedFault, show
+from archdsl.ir.shapes import Map, MisalignedFault, Shape, VanishedFault, show
 
 _LARGEST = 8192
 _NEAR = 64
@@ -20,7 +20,7 @@ def size_hint(
     faults: Sequence[Fault], shape: Shape, faults_on: Callable[[Shape], Sequence[Fault]]
 ) -> str | None:
     sized = all(isinstance(fault, VanishedFault | MisalignedFault) for fault in faults)
-    if not faults or not sized or len(shape) != 3:
+    if not faults or not sized or not shape.sides:
         return None
     try:
         return _search(isinstance(faults[0], VanishedFault), shape, faults_on)
@@ -31,18 +31,21 @@ def size_hint(
 def _search(
     vanished: bool, shape: Shape, faults_on: Callable[[Shape], Sequence[Fault]]
 ) -> str | None:
-    channels, rows, columns = shape
+    rows, columns = shape.sides[0], shape.sides[-1]
+
+    def square(side: int) -> Shape:
+        return Map.of(shape.channels, [side] * len(shape.sides))
 
     def first(sides: Iterable[int]) -> list[int]:
-        return next(([side] for side in sides if not faults_on((channels, side, side))), [])
+        return next(([side] for side in sides if not faults_on(square(side))), [])
 
     def survives(side: int) -> bool:
-        return not any(isinstance(f, VanishedFault) for f in faults_on((channels, side, side)))
+        return not any(isinstance(f, VanishedFault) for f in faults_on(square(side)))
 
     if vanished:
         least = bisect_left(range(_LARGEST + 1), True, min(rows, columns, _LARGEST), key=survives)
         found = first(range(least, min(least + _NEAR, _LARGEST + 1)))
-        return f"the smallest input that works is {show((channels, *found * 2))}" if found else None
+        return f"the smallest input that works is {show(square(*found))}" if found else None
 
     def nearest(side: int) -> list[int]:
         if rows != columns and first([side]):
@@ -51,7 +54,7 @@ def _search(
         return first(range(side - 1, max(side - _NEAR - 1, 0), -1)) + above if above else []
 
     if rows == columns:
-        sizes = [show((channels, side, side)) for side in nearest(rows)]
+        sizes = [show(square(side)) for side in nearest(rows)]
         return f"the nearest inputs that work are {listed(sizes)}" if sizes else None
     down, across = nearest(rows), nearest(columns)
     if not down or not across:

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TypeAlias
 
 from archdsl import limits
 from archdsl.diagnostics import Fault, Span
 from archdsl.elaborate.arithmetic import round_half_up
+from archdsl.elaborate.built_in import NONE
+from archdsl.elaborate.context import Frame
+from archdsl.elaborate.describing import describe, expect
 from archdsl.elaborate.reporting import origins
-from archdsl.elaborate.scope import NONE, Scope
 from archdsl.elaborate.values import (
     POISON,
     RUNNABLE,
     Bound,
-    Layer,
     Poisoned,
+    Primitive,
+    Scope,
     Tensor,
     Value,
-    describe,
-    expect,
 )
 from archdsl.ir.builder import UNKNOWN, BlockBuilder, too_many_layers
-from archdsl.ir.shapes import UNIT_STRIDE, over, show_pair
+from archdsl.ir.shapes import is_unit, over, show_folded
 from archdsl.syntax import tree
-
-if TYPE_CHECKING:
-    from archdsl.elaborate.statements import BodyRun
 
 
 class Schedule:
@@ -46,7 +45,7 @@ class Schedule:
                 span,
             )
 
-    def next(self, run: BodyRun) -> Value:
+    def next(self, run: Frame) -> Value:
         self.done += 1
         values = (self.start, self.done, self.total)[self.start is None :]
         called = self.rule.rebound(dict(zip(self._names, values, strict=True)), run.defaults)
@@ -63,17 +62,20 @@ class Schedule:
         return width
 
 
-def run_schedule(run: BodyRun, node: tree.Schedule) -> None:
-    run.need_input(node.span)
+Schedules: TypeAlias = Mapping[str, Schedule]
+"""The rule in force for each parameter."""
+
+
+def scheduled(run: Frame, node: tree.Schedule, schedules: Schedules) -> Schedules:
+    """The rules in force in the body of a `widen` or `schedule`."""
     name = node.parameter.text if node.parameter else "width"
-    if name in run.schedules:
+    if name in schedules:
         raise Fault(
             f"`{name}` already follows the rule of an enclosing statement", span=node.rule.span
         )
     rule = run.evaluator.step(node.rule, run.scope, run.defaults)
     if type(rule) is Bound and rule.callee is NONE:
-        run.each(node.body)
-        return
+        return schedules
     if type(rule) is not Bound or rule.callee.noun != "function":
         example = "ramp(0.1)" if node.parameter else "additive(48)"
         raise Fault(
@@ -81,7 +83,7 @@ def run_schedule(run: BodyRun, node: tree.Schedule) -> None:
             span=node.rule.span,
         )
     shape = run.into.shapes[run.x]
-    if shape == UNKNOWN:
+    if shape is UNKNOWN:
         raise Poisoned
     for braces in (n.body for n in tree.walk(node.body) if isinstance(n, tree.Call) and n.body):
         if hidden := next((n for n in tree.walk(braces) if isinstance(n, tree.Stage)), None):
@@ -93,14 +95,11 @@ def run_schedule(run: BodyRun, node: tree.Schedule) -> None:
     total = _count(run, node.body, Scope(run.scope))
     if not total:
         raise Fault("there is no stage in here for the rule to act on", span=node.rule.span)
-    run.schedules[name] = Schedule(
-        rule, total, None if node.parameter else shape[0], node.rule.span
-    )
-    run.each(node.body)
-    del run.schedules[name]
+    start = None if node.parameter else shape.channels
+    return {**schedules, name: Schedule(rule, total, start, node.rule.span)}
 
 
-def _repeats(run: BodyRun, node: tree.Stage, scope: Scope) -> int:
+def _repeats(run: Frame, node: tree.Stage, scope: Scope) -> int:
     what = f"the count of stage `{node.label.text}`"
     count: int = run.evaluator.typed("whole", what, node.repeats, scope, run.defaults)
     if count < 1:
@@ -115,7 +114,7 @@ def _repeats(run: BodyRun, node: tree.Stage, scope: Scope) -> int:
     return count
 
 
-def _count(run: BodyRun, body: tree.Body, scope: Scope) -> int:
+def _count(run: Frame, body: tree.Body, scope: Scope) -> int:
     """The blocks of the stages in a body, counted without building any."""
     total = 0
     for node in body.statements:
@@ -132,12 +131,12 @@ def _count(run: BodyRun, body: tree.Body, scope: Scope) -> int:
                     span=node.span,
                 ) from None
             poison(node, scope)
-        if isinstance(node, tree.Run | tree.Stage | tree.Input) and node.label:
+        if isinstance(node, tree.Line | tree.Stage | tree.Input) and node.label:
             scope.names[node.label.text] = POISON
     return total
 
 
-def _count_statement(run: BodyRun, node: tree.Statement, scope: Scope) -> int:
+def _count_statement(run: Frame, node: tree.Statement, scope: Scope) -> int:
     match node:
         case tree.Stage():
             return _repeats(run, node, scope)
@@ -159,17 +158,17 @@ def poison(node: tree.Statement, scope: Scope) -> None:
     """Marks the names that a failed statement would have given, so that their uses stay quiet."""
     nodes = tree.walk(node) if isinstance(node, tree.If | tree.Schedule) else [node]
     for inner in nodes:
-        if isinstance(inner, tree.Run | tree.Stage | tree.Input | tree.Let) and (
+        if isinstance(inner, tree.Line | tree.Stage | tree.Input | tree.Let) and (
             name := tree.declared_name(inner)
         ):
             scope.names.setdefault(name.text, POISON)
 
 
-def fill_stage(run: BodyRun, node: tree.Stage, stage: BlockBuilder) -> int:
+def fill_stage(run: Frame, node: tree.Stage, schedules: Schedules, stage: BlockBuilder) -> int:
     """Adds a stage's units to its block, and returns the last one's result."""
     count = _repeats(run, node, run.scope)
     unit = run.evaluator.step(node.unit, run.scope, run.defaults)
-    _check_unit(run, unit, node)
+    _check_unit(unit, node, schedules)
     if (
         count > 1
         and _strides_unasked(unit)
@@ -186,31 +185,31 @@ def fill_stage(run: BodyRun, node: tree.Stage, stage: BlockBuilder) -> int:
             "in stage `{}`, block {} of {}", (node.label.text, index + 1, count), span
         )
         run.reporter.allow_for_stage_block()
-        value = _numbered(run, unit, index)
+        value = _numbered(run, unit, index, schedules)
 
         def fill(inner: BlockBuilder, value: Value = value) -> int:
             return runner.apply(value, inner, 0, run.defaults, span)
 
         entry, x = x, runner.nest("group", str(index), "unit", stage, x, span, fill)
         stride = over(stage.strides[x], stage.strides[entry])
-        if stride != UNIT_STRIDE and _hides_stride(unit, index):
+        if not is_unit(stride) and _hides_stride(unit, index):
             raise Fault(
-                f"this unit has a stride of {show_pair(stride)} inside, "
+                f"this unit has a stride of {show_folded(stride)} inside, "
                 "which a stage cannot give to its first block only",
                 "the whole chain is repeated; give the strided step a line of its own, "
                 "or make a block with a `stride` parameter",
                 span,
             )
         run.reporter.trace.pop()
-        if stage.shapes[x] == UNKNOWN:
+        if stage.shapes[x] is UNKNOWN:
             break
     return x
 
 
-def _check_unit(run: BodyRun, unit: Value, node: tree.Stage) -> None:
+def _check_unit(unit: Value, node: tree.Stage, schedules: Schedules) -> None:
     if type(unit) is Tensor:
         raise Fault("a stage repeats a block or a chain, not a label", span=node.unit.span)
-    for name in run.schedules:
+    for name in schedules:
         if type(unit) is not Bound or name not in unit.callee.parameters:
             raise Fault(
                 f"the enclosing rule sets `{name}`, but {describe(unit)} has no such parameter",
@@ -226,11 +225,11 @@ def _check_unit(run: BodyRun, unit: Value, node: tree.Stage) -> None:
             )
 
 
-def _numbered(run: BodyRun, unit: Value, index: int) -> Value:
+def _numbered(run: Frame, unit: Value, index: int, schedules: Schedules) -> Value:
     """The unit with the arguments that depend on its place in the stage."""
     if type(unit) is not Bound:
         return unit
-    arguments = {name: schedule.next(run) for name, schedule in run.schedules.items()}
+    arguments = {name: schedule.next(run) for name, schedule in schedules.items()}
     if index and "stride" in unit.callee.parameters:
         arguments.setdefault("stride", 1)
     if "index" in unit.callee.parameters and "index" not in unit.arguments:
@@ -258,7 +257,11 @@ def _hides_stride(unit: Value, index: int) -> bool:
 
 def _strides_unasked(value: Value) -> bool:
     """Whether it is a layer whose stride, left unwritten, follows another option."""
-    if type(value) is not Bound or type(value.callee) is not Layer or "stride" in value.arguments:
+    if (
+        type(value) is not Bound
+        or type(value.callee) is not Primitive
+        or "stride" in value.arguments
+    ):
         return False
     stride = value.callee.op.options.get("stride")
     return bool(stride and stride.follows in value.arguments)

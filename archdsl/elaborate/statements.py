@@ -2,39 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from archdsl.diagnostics import Fault, LimitFault, Span
 from archdsl.elaborate import stages
-from archdsl.elaborate.binding import name_arguments, replaceable
+from archdsl.elaborate.binding import check_replacement, name_arguments, replaceable
+from archdsl.elaborate.context import Context, Frame
 from archdsl.elaborate.interface import Interface
 from archdsl.elaborate.reporting import origins
-from archdsl.elaborate.scope import Scope, SharedScope
-from archdsl.elaborate.steps import Runner, check_replacement
 from archdsl.elaborate.values import (
-    POISON,
     Bound,
     Defaults,
     Poisoned,
+    Scope,
     Tensor,
-    Value,
-    Written,
 )
 from archdsl.ir.builder import BlockBuilder
 from archdsl.ir.graph import BlockKind
 from archdsl.syntax import tree
 
 
-class BodyRun:
-    """One run of a body. `x` is the running tensor, in the block `into`."""
+class BodyRun(Frame):
+    """One run of a body."""
 
     def __init__(
-        self, runner: Runner, into: BlockBuilder, x: int, scope: Scope, defaults: Defaults
+        self, runner: Context, into: BlockBuilder, x: int, scope: Scope, defaults: Defaults
     ) -> None:
-        self.runner, self.evaluator, self.reporter = runner, runner.evaluator, runner.reporter
-        self.into, self.x, self.scope, self.defaults = into, x, scope, defaults
-        self.schedules: dict[str, stages.Schedule] = {}
+        super().__init__(runner, into, x, scope, defaults)
+        self._schedules: stages.Schedules = {}
         self.interface: Interface | None = None
         self._suffix = ""
         self._around_loops: list[Scope] = []
@@ -91,7 +88,7 @@ class BodyRun:
                 x = into.tensor()
         return x
 
-    def _run(self, node: tree.Run) -> None:
+    def _run(self, node: tree.Line) -> None:
         self.need_input(node.span)
         if node.label is None:
             self.x = self._chain(node.chain, self.into, self.x)
@@ -109,8 +106,15 @@ class BodyRun:
 
     def _stage(self, node: tree.Stage) -> None:
         self.need_input(node.span)
-        self._labelled("stage", node.label, node.span, lambda s: stages.fill_stage(self, node, s))
+        fill = partial(stages.fill_stage, self, node, self._schedules)
+        self._labelled("stage", node.label, node.span, fill)
         self.runner.record(node.span, self.into, self.x)
+
+    def _schedule(self, node: tree.Schedule) -> None:
+        self.need_input(node.span)
+        before, self._schedules = self._schedules, stages.scheduled(self, node, self._schedules)
+        self.each(node.body)
+        self._schedules = before
 
     def _labelled(
         self, kind: BlockKind, label: tree.Name, span: Span, fill: Callable[[BlockBuilder], int]
@@ -119,22 +123,6 @@ class BodyRun:
         name = label.text + "_" * (bool(self._suffix) and label.text[-1].isdigit()) + self._suffix
         self.x = self.runner.nest(kind, name, "label", self.into, self.x, span, fill)
         self.scope.names[label.text] = Tensor(self.into, self.x, self.into.nodes[-1].name)
-
-    def check_label(self, label: tree.Name) -> None:
-        if label.text == "input":
-            raise Fault("`input` is the tensor that enters", "choose another label", label.span)
-        self._check_new(label)
-        for scope in self.scope.outwards():
-            if type(scope) is SharedScope or "input" in scope.names:
-                break  # From the parameters outwards, a label may hide a name.
-            if type(scope.names.get(label.text)) is Tensor:
-                self._check_new(label, scope)
-
-    def _check_new(self, name: tree.Name, scope: Scope | None = None) -> None:
-        earlier = (scope or self.scope).names.get(name.text, POISON)
-        if earlier is not POISON:
-            what = "the label" if type(earlier) is Tensor else "the name"
-            raise Fault(f"{what} `{name.text}` is given twice", "rename one of them", name.span)
 
     def need_input(self, span: Span) -> None:
         if self.interface:
@@ -172,15 +160,8 @@ class BodyRun:
         earlier = len(self.runner.replacements)
         self.runner.replacements += ((target, check_replacement(target, value), earlier),)
 
-    def let_value(self, node: tree.Let, scope: Scope) -> Value:
-        if node.parameters is None:
-            return self.evaluator.value(node.value, scope, self.defaults)
-        home = Scope(scope.frozen())
-        home.names[node.name.text] = function = Written(node, home).bare
-        return function
-
     def _let(self, node: tree.Let) -> None:
-        self._check_new(node.name)
+        self.check_new(node.name)
         if any(node.name.text in scope.sites for scope in self._around_loops):
             raise Fault(
                 f"`{node.name.text}` is a constant, and a loop cannot change it",
@@ -200,13 +181,6 @@ class BodyRun:
         holds = self.evaluator.holds(node.condition, self.scope, self.defaults)
         if chosen := node.then if holds else node.otherwise:
             self.each(chosen)
-
-    def passes(self, node: tree.For, scope: Scope) -> Iterator[Scope]:
-        for value in self.evaluator.typed(
-            "list", "what follows `in`", node.values, scope, self.defaults
-        ):
-            self.reporter.work()
-            yield Scope(Scope(scope, {node.variable.text: value}))
 
     def _for(self, node: tree.For) -> None:
         scope, defaults, suffix = self.scope, self.defaults, self._suffix
@@ -229,16 +203,19 @@ class BodyRun:
         return self.interface
 
     def _input(self, node: tree.Input) -> None:
-        self._network_interface("input").declare_input(self, node)
+        interface = self._network_interface("input")
+        if node.label:
+            self.need_input(node.span)
+        interface.declare_input(self, node)
 
     def _output(self, node: tree.Output) -> None:
         self._network_interface("output").declare_outputs(self, node)
 
 
 _RULES: dict[type, Callable[[BodyRun, Any], None]] = {
-    tree.Run: BodyRun._run,
+    tree.Line: BodyRun._run,
     tree.Stage: BodyRun._stage,
-    tree.Schedule: stages.run_schedule,
+    tree.Schedule: BodyRun._schedule,
     tree.Default: BodyRun._default,
     tree.Replace: BodyRun._replace,
     tree.Let: BodyRun._let,

@@ -2,73 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from fractions import Fraction
-from typing import TYPE_CHECKING, TypeAlias
 
 from archdsl.diagnostics import Fault, Span, listed
-from archdsl.elaborate.binding import replaceable
-from archdsl.elaborate.expressions import Evaluator
+from archdsl.elaborate.binding import check_replacement, replaceable
+from archdsl.elaborate.built_in import IDENTITY, RESIDUAL
+from archdsl.elaborate.context import Context
+from archdsl.elaborate.describing import describe, not_a_step, whole_hint
 from archdsl.elaborate.habits import refuse_written_input_channels
 from archdsl.elaborate.interface import Interface
 from archdsl.elaborate.reporting import Reporter, origins
 from archdsl.elaborate.residual import residual
-from archdsl.elaborate.scope import IDENTITY, NONE, RESIDUAL, Scope
+from archdsl.elaborate.statements import BodyRun
 from archdsl.elaborate.values import (
     BRANCHES,
-    RUNNABLE,
     Arguments,
     Body,
     Bound,
     Callee,
     Chain,
     Defaults,
-    Layer,
+    Primitive,
+    Scope,
     Tensor,
     Value,
     Written,
-    describe,
     key_of,
-    not_a_step,
-    whole_hint,
 )
-from archdsl.ir.builder import UNKNOWN, BlockBuilder
-from archdsl.ir.graph import Block, BlockKind, Role
+from archdsl.ir.builder import BlockBuilder
+from archdsl.ir.graph import Block
 from archdsl.ir.op import Op, OptionFault
-from archdsl.ir.shapes import Shape
 from archdsl.syntax import tree
 
-if TYPE_CHECKING:
-    from archdsl.elaborate.statements import BodyRun
-
-Replacements: TypeAlias = tuple[tuple[Callee, Value, int], ...]
-"""What is replaced, by what, and how many of the replacements were in force before it."""
 _PLAIN_DATA = (bool, int, Fraction, float)
 
 
-class Runner:
-    """The state of one elaboration. `run_body` makes what runs a body's statements."""
-
-    def __init__(self, reporter: Reporter, run_body: type[BodyRun]) -> None:
-        self.reporter = reporter
-        self.evaluator = Evaluator(reporter)
-        self.replacements: Replacements = ()
+class Runner(Context):
+    def __init__(self, reporter: Reporter) -> None:
+        super().__init__(reporter)
         self.replaced: set[Callee] = set()
-        self.line_shapes: dict[Span, dict[Shape, None]] | None = None
-        """If set, it collects the shapes that each statement and step gives."""
-        self._run_body = run_body
         self._ops: dict[object, Op] = {}
         self._blocks: dict[Hashable, Block] = {}
-
-    def trial(self) -> Runner:
-        """A runner whose errors nobody sees."""
-        reporter = Reporter(self.reporter.entry, self.reporter.steps_left)
-        return Runner(reporter, self._run_body)
 
     def apply(
         self, value: Value, into: BlockBuilder, x: int, defaults: Defaults, span: Span
     ) -> int:
-        """Runs a value on tensor `x` of a block, and returns the result's number."""
         try:
             self.reporter.work()
             if type(value) is Bound:
@@ -81,31 +60,11 @@ class Runner:
             if type(value) is Tensor:
                 return into.borrow(value.owner, value.number)
             if type(value) is Body:
-                run = self._run_body(self, into, x, Scope(value.scope), value.defaults)
+                run = BodyRun(self, into, x, Scope(value.scope), value.defaults)
                 return run.statements(value.syntax)
             raise not_a_step(value)
         except Fault as fault:
             raise fault.at(span) from None
-
-    def record(self, span: Span, into: BlockBuilder, x: int) -> None:
-        if self.line_shapes is not None and into.shapes[x] != UNKNOWN:
-            self.line_shapes.setdefault(span, {})[into.shapes[x]] = None
-
-    def nest(
-        self,
-        kind: BlockKind,
-        name: str,
-        role: Role,
-        into: BlockBuilder,
-        x: int,
-        span: Span,
-        fill: Callable[[BlockBuilder], int],
-    ) -> int:
-        """Adds what `fill` builds as one named node."""
-        inner = into.child(x)
-        block = inner.finish(kind, name, fill(inner))
-        self.reporter.work(3 + len(block.outputs) // 4)
-        return into.add_block(block, tuple(inner.inputs.values()), span, name, role)
 
     def _bound(
         self, bound: Bound, into: BlockBuilder, x: int, defaults: Defaults, span: Span
@@ -118,7 +77,7 @@ class Runner:
             if any(callee is target for target, _, _ in self.replacements):
                 return self._replacement(bound, into, x, defaults, span)
         arguments = complete(bound, defaults)
-        if type(callee) is Layer:
+        if type(callee) is Primitive:
             return self._layer(callee, arguments, bound, into, x, defaults, span)
         if callee is RESIDUAL:
             return residual(self, arguments, bound, into, x, defaults, span)
@@ -154,7 +113,7 @@ class Runner:
 
     def _layer(
         self,
-        layer: Layer,
+        layer: Primitive,
         arguments: Arguments,
         bound: Bound,
         into: BlockBuilder,
@@ -182,7 +141,7 @@ class Runner:
                 op = self._ops[key] = kind.of(arguments)
             except OptionFault as fault:
                 raise _bad_option(fault, arguments[fault.option], bound) from None
-        return into.add_layer(op, tuple(inputs), span)
+        return into.add_layer(op, tuple(inputs), span)[0]
 
     def _block(
         self,
@@ -229,7 +188,7 @@ class Runner:
         assert isinstance(callee.syntax, tree.Definition)
         parameters = self.evaluator.enter(callee, arguments, bound, defaults)
         parameters.names.setdefault("input", Tensor(into, x))
-        run = self._run_body(self, into, x, Scope(parameters), defaults)
+        run = BodyRun(self, into, x, Scope(parameters), defaults)
         before = self.replacements
         if callee.noun == "network":
             run.interface = Interface(is_root, arguments, bound.sites)
@@ -247,15 +206,6 @@ def network_replacements(network: Callee, arguments: Arguments) -> list[tuple[Ca
         (replaceable(name), v) for name, v in arguments.items() if name not in network.parameters
     ]
     return [(layer, check_replacement(layer, value)) for layer, value in named if layer]
-
-
-def check_replacement(target: Callee, value: Value) -> Value:
-    if type(value) not in RUNNABLE or value is NONE.bare:
-        raise Fault(
-            f"`{target.name}` can be replaced by a layer or chain, not by {describe(value)}",
-            "`identity` leaves it out",
-        )
-    return value
 
 
 def complete(bound: Bound, defaults: Defaults) -> Arguments:
@@ -299,6 +249,6 @@ def _is_wrapper(callee: Written) -> bool:
     assert isinstance(callee.syntax, tree.Definition)
     return callee.noun == "block" and all(
         isinstance(statement, tree.Default | tree.Let | tree.Require)
-        or (isinstance(statement, tree.Run) and statement.label is None)
+        or (isinstance(statement, tree.Line) and statement.label is None)
         for statement in callee.syntax.body.statements
     )

@@ -1,21 +1,19 @@
-"""The values of the language. All are immutable and hashable, so equal calls can share a block.
+"""The values of the language, and the scopes that name them.
 
-Numbers are `int`, `Fraction`, or `float` where approximate. Lists and shapes are tuples.
+Values are immutable and hashable, so equal calls can share a block. Numbers are `int`,
+`Fraction`, or `float` where approximate. Lists and shapes are tuples.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from archdsl.diagnostics import Fault, Span
+from archdsl.diagnostics import Source, Span
 from archdsl.ir.builder import BlockBuilder
 from archdsl.ir.op import Op
 from archdsl.syntax import tree
-
-if TYPE_CHECKING:
-    from archdsl.elaborate.scope import Scope
 
 Value: TypeAlias = Any
 Arguments: TypeAlias = Mapping[str, Value]
@@ -43,7 +41,7 @@ class Callee:
         self.bare = Bound(self, {}, None)
 
 
-class Layer(Callee):
+class Primitive(Callee):
     noun = "layer"
 
     def __init__(self, op: type[Op]) -> None:
@@ -213,59 +211,51 @@ def _type_of(value: Value) -> object:
     return tuple(map(type, value)) if type(value) is tuple else type(value)
 
 
-def describe(value: Value, depth: int = 0) -> str:
-    """A value as a message shows it."""
-    match value:
-        case bool():
-            return str(value).lower()
-        case int():
-            return str(value) if abs(value) < 10**20 else f"a {len(str(abs(value)))}-digit number"
-        case Fraction() if max(abs(value.numerator), value.denominator) > 10**20:
-            return "a fraction of many digits"
-        case Fraction():
-            exact = 10**6 % value.denominator == 0
-            return f"{float(value):.12g}" if exact else f"{value} (about {float(value):.4g})"
-        case float():
-            return f"approximately {value:.6g}"
-        case str():
-            return f'"{value[:40]}"'
-        case tuple() if depth > 1:
-            return "[…]"
-        case tuple():
-            items = [describe(item, depth + 1) for item in value[:8]] + ["…"] * (len(value) > 8)
-            return f"[{', '.join(items)}]"
-        case Bound():
-            return f"the {value.callee.noun} `{value.callee.name}`"
-        case Tensor():
-            return f"the tensor `{value.label or 'input'}`"
-    return "a chain" if isinstance(value, Chain) else "a body"
+class Scope:
+    """Names and their values. `sites` says where a constant or an argument got its value."""
+
+    __slots__ = ("names", "parent", "sites")
+
+    def __init__(self, parent: Scope | None, names: dict[str, Value] | None = None) -> None:
+        self.parent = parent
+        self.names: dict[str, Value] = {} if names is None else names
+        self.sites: dict[str, Site] = {}
+
+    def frozen(self) -> Scope:
+        """The scope as it is now, for a body or function that runs after more names are added."""
+        if self.parent is None:
+            return self
+        copy = Scope(self.parent.frozen(), self.names.copy())
+        copy.sites = self.sites
+        return copy
+
+    def outwards(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.parent
+
+    def visible(self) -> set[str]:
+        return {name for scope in self.outwards() for name in scope.names}
 
 
-def not_a_step(value: Value) -> Fault:
-    hint = "leave out the quotes" if type(value) is str else None
-    return Fault(f"a layer, block or label is needed here, but this is {describe(value)}", hint)
+class SharedScope(Scope):
+    """The top level of a file, which does not change once the file is loaded."""
+
+    __slots__ = ()
+
+    def frozen(self) -> Scope:
+        return self
 
 
-def expect(value: Value, kind: Literal["number", "whole", "flag", "list"], what: str) -> Value:
-    """The value, if it is of this kind. `what` names its place in the message."""
-    types, meaning = _KINDS[kind]
-    if type(value) not in types:
-        hint = whole_hint(value) if kind == "whole" else None
-        if kind == "list" and type(value) is int:
-            hint = f"`range({describe(value)})` counts from 0"
-        raise Fault(f"{what} must be {meaning}, but is {describe(value)}", hint)
-    return value
+class Pending(NamedTuple):
+    """A top-level `let` or variant. It is evaluated when it is first used."""
+
+    syntax: tree.Let | tree.Variant
+    scope: Scope
 
 
-def whole_hint(value: Value) -> str | None:
-    if type(value) in (Fraction, float):
-        return "choose numbers that divide, or say how to round: `floor`, `ceil` or `round`"
-    return None
+class Clash(NamedTuple):
+    """A name that several used files define."""
 
-
-_KINDS: dict[str, tuple[tuple[type, ...], str]] = {
-    "number": (NUMBERS, "a number"),
-    "whole": ((int,), "a whole number"),
-    "flag": ((bool,), "`true` or `false`"),
-    "list": ((tuple,), "a list"),
-}
+    sources: tuple[Source, ...]

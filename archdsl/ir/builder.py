@@ -4,25 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 from archdsl import limits
 from archdsl.diagnostics import Fault, LimitFault, Span
-from archdsl.ir.graph import Block, BlockKind, Node, Role
+from archdsl.ir.graph import Block, BlockKind, Node, Role, Weights
 from archdsl.ir.op import Op
-from archdsl.ir.shapes import UNIT_STRIDE, Shape, Stride, over, show, times
+from archdsl.ir.shapes import Shape, Stride, over, show, stride_on, times
+from archdsl.ir.unfold import open_all, unfold
 
-UNKNOWN: Shape = ()
+UNKNOWN = Shape()
 """The shape of a tensor after an error. What reads it is skipped, so errors do not cascade."""
 
 
+class _Rule(NamedTuple):
+    """What an operation does with inputs of certain shapes. An identity has no `shapes`."""
+
+    op: Op
+    shapes: tuple[Shape, ...]
+    params: int
+    macs: int
+    step: Stride
+    carrier: int
+
+
 @lru_cache(maxsize=4096)
-def _rule(op: Op, inputs: tuple[Shape, ...]) -> tuple[Shape, int, int, Stride, int] | None:
-    shape = op.infer(*inputs)
-    if max(shape) > limits.SIZE:
-        raise Fault(f"`{op.name}` gives {show(shape)}, past the limit of {limits.SIZE:,} a side")
+def _rule(op: Op, inputs: tuple[Shape, ...]) -> _Rule:
+    op = op.fitted(*inputs)
+    shapes = op.outputs(*inputs)
+    for shape in shapes:
+        if max(shape) > limits.SIZE:
+            raise Fault(
+                f"`{op.name}` gives {show(shape)}, past the limit of {limits.SIZE:,} a side"
+            )
     if op.is_identity(*inputs):
-        return None
-    return shape, op.params(*inputs), op.macs(*inputs), op.step(*inputs), op.carrier(*inputs)
+        return _Rule(op, (), 0, 0, (), 0)
+    costs = op.params(*inputs), op.macs(*inputs) or 0
+    return _Rule(op, shapes, *costs, op.step(*inputs), op.carrier(*inputs))
 
 
 class BlockBuilder:
@@ -35,7 +53,7 @@ class BlockBuilder:
     def __init__(self, shape: Shape, parent: BlockBuilder | None = None, entry: int = 0) -> None:
         self.parent = parent
         self.shapes = [shape]
-        self.strides = [UNIT_STRIDE]
+        self.strides = [stride_on(shape, ())]
         self.nodes: list[Node] = []
         self.labels: dict[str, int] = {}
         self.inputs = {0: entry}
@@ -44,14 +62,19 @@ class BlockBuilder:
         """Whether it reads a tensor from outside, and so is of no use anywhere else."""
         self._names: set[str] = set()
         self._size = 0
+        self._layouts: dict[Weights, object] = parent._layouts if parent else {}
 
     def child(self, entry: int) -> BlockBuilder:
         return BlockBuilder(self.shapes[entry], self, entry)
 
-    def tensor(self, shape: Shape = UNKNOWN, stride: Stride = UNIT_STRIDE) -> int:
+    def tensor(self, shape: Shape = UNKNOWN, stride: Stride = ()) -> int:
         self.shapes.append(shape)
-        self.strides.append(stride)
+        self.strides.append(stride_on(shape, stride))
         return len(self.shapes) - 1
+
+    def set_entry(self, shape: Shape) -> None:
+        """Gives tensor 0 of a network its shape, once that is known."""
+        self.shapes[0], self.strides[0] = shape, stride_on(shape, ())
 
     def add_input(self, shape: Shape) -> int:
         tensor = self.tensor(shape)
@@ -86,22 +109,43 @@ class BlockBuilder:
     def _encloses(self, other: BlockBuilder) -> bool:
         return other.parent is not None and (other.parent is self or self._encloses(other.parent))
 
-    def add_layer(self, op: Op, inputs: tuple[int, ...], span: Span) -> int:
+    def add_layer(
+        self, op: Op, inputs: tuple[int, ...], span: Span, weights: Weights | None = None
+    ) -> tuple[int, ...]:
+        """Returns the layer's outputs. After an error, one tensor stands for them all."""
         shapes = tuple([self.shapes[tensor] for tensor in inputs])
-        if UNKNOWN in shapes:
-            return self.tensor()
-        rule = _rule(op, shapes)
-        if rule is None:
-            return inputs[0]
-        shape, params, macs, step, carrier = rule
-        output = self.tensor(shape, times(self.strides[inputs[carrier]], step))
-        self._append(Node("", op, inputs, (output,), params, macs, span), 1)
-        return output
+        if not all(shapes):
+            return (self.tensor(),)
+        op, results, params, macs, step, carrier = _rule(op, shapes)
+        if not results:
+            return inputs[:1]
+        if weights:
+            self._share(weights, (params, op.weights(*shapes)))
+        stride = self.strides[inputs[carrier]]
+        stride = times(stride, step) if step else stride
+        outputs = tuple([self.tensor(shape, stride) for shape in results])
+        self._append(Node("", op, inputs, outputs, params, macs, span, "", weights), 1)
+        return outputs
+
+    def _share(self, weights: Weights, layout: object) -> None:
+        if self._layouts.setdefault(weights, layout) != layout:
+            raise Fault(
+                f"the shared weights of `{weights.name}` have other shapes here than at first",
+                "every use needs the same channels",
+            )
 
     def add_block(
-        self, block: Block, inputs: tuple[int, ...], span: Span, name: str = "", role: Role = ""
+        self,
+        block: Block,
+        inputs: tuple[int, ...],
+        span: Span,
+        name: str = "",
+        role: Role = "",
+        weights: Weights | None = None,
     ) -> int:
         """Adds a block, named or not. A named group of one node becomes that node."""
+        if weights:
+            self._share(weights, _layout(block))
         base = self.strides[inputs[0]]
         inner = {
             tensor: self.tensor(block.shapes[tensor], times(base, block.strides[tensor]))
@@ -109,9 +153,9 @@ class BlockBuilder:
         }
         outputs = tuple([inner[tensor] for tensor in block.outputs])
         name = name and self._claim(name)
-        node = Node(name, block, inputs, outputs, block.params, block.macs, span, role)
-        labels = dict(zip(block.labels, outputs[1:], strict=True))
-        if block.kind == "group" and len(block.nodes) == 1 and not labels:
+        node = Node(name, block, inputs, outputs, block.params, block.macs, span, role, weights)
+        labels = {} if weights else dict(zip(block.labels, outputs[1:], strict=True))
+        if block.kind == "group" and len(block.nodes) == 1 and not (block.labels or weights):
             only = block.nodes[0]
             if only.outputs[0] == block.outputs[0] and set(only.inputs) <= set(block.inputs):
                 for tensor in only.outputs:
@@ -125,8 +169,8 @@ class BlockBuilder:
                     inputs=tuple([inner[tensor] for tensor in only.inputs]),
                     outputs=tuple([inner[tensor] for tensor in only.outputs]),
                 )
-                members = only.target.labels if isinstance(only.target, Block) else ()
-                labels = dict(zip(members, node.outputs[1:], strict=True))
+                if isinstance(only.target, Block) and not only.weights:
+                    labels = dict(zip(only.target.labels, node.outputs[1:], strict=True))
         if role == "label":
             self.labels[name] = outputs[0]
             self.labels.update({f"{name}.{label}": tensor for label, tensor in labels.items()})
@@ -178,6 +222,16 @@ class BlockBuilder:
         return Block(
             kind, name, arguments, tuple(nodes), inputs, outputs, shapes, strides, self.labels
         )
+
+
+def _layout(block: Block) -> object:
+    """What two uses of a shared block must have in common, whatever the size of their input."""
+    view = unfold(block, open_all)
+    return [
+        (node.name, op, node.inputs, op.weights(*[view.shapes[tensor] for tensor in node.inputs]))
+        for node in view.nodes
+        if isinstance(op := node.target, Op)
+    ]
 
 
 def too_many_layers(span: Span) -> LimitFault:

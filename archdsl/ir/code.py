@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from fractions import Fraction
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias
 
-_Side = TypeVar("_Side", int, int | Fraction)
-Constant: TypeAlias = bool | int | float | str | tuple[int, ...] | None
+Data: TypeAlias = bool | int | float | str | tuple[int, ...] | None
 
 
-class Value(NamedTuple):
+class Constant(NamedTuple):
     """A constant, with the name that it would have as a parameter.
 
     With a `keyword`, it is passed as `name=value`, and left out where it equals `default`.
     """
 
     name: str
-    value: Constant
+    value: Data
     keyword: bool = False
-    default: Constant = None
+    default: Data = None
 
 
 class Operand(NamedTuple):
@@ -40,7 +38,7 @@ class Text(NamedTuple):
     loose: bool = False
 
 
-Code: TypeAlias = Value | Operand | Call | Text
+Code: TypeAlias = Constant | Operand | Call | Text
 X = Operand(0)
 
 
@@ -48,10 +46,5 @@ def call(function: str, *arguments: Code) -> Call:
     return Call(function, arguments)
 
 
-def option(name: str, value: Constant, default: Constant = None) -> Value:
-    return Value(name, value, True, default)
-
-
-def pair(value: tuple[_Side, _Side]) -> _Side | tuple[_Side, _Side]:
-    """Rows and columns as one number, where they are equal."""
-    return value[0] if value[0] == value[1] else value
+def option(name: str, value: Data, default: Data = None) -> Constant:
+    return Constant(name, value, True, default)

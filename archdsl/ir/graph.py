@@ -7,7 +7,7 @@ a block can be cached by identity, and a network of any depth has few of them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from archdsl.diagnostics import Span
@@ -19,12 +19,28 @@ BlockKind: TypeAlias = Literal["network", "block", "stage", "group"]
 Role: TypeAlias = Literal["", "label", "shortcut", "unit"]
 
 
+class Weights(NamedTuple):
+    """The identity of a set of weights. Nodes with equal `Weights` use the very same ones."""
+
+    name: str
+    token: object
+
+    @classmethod
+    def new(cls, name: str) -> Weights:
+        return cls(name, object())
+
+    def part(self, name: str) -> Weights:
+        """Those of one node inside a block that is shared."""
+        return Weights(f"{self.name}.{name}", self.token)
+
+
 class Node(NamedTuple):
     """`name` is unique in its block: the label, `shortcut`, a unit's index, or like `conv2`.
 
     A `residual` is its body's nodes, one node with the role `shortcut` (an empty block if it is
     the identity), and an Add of the two in that order. `inputs` and `outputs` of a block's node
-    pair up with the block's own. `params` and `macs` include everything inside.
+    pair up with the block's own. `params` and `macs` include everything inside. A node
+    without `weights` has its own, and `within` is set only by `unfold`.
     """
 
     name: str
@@ -35,6 +51,28 @@ class Node(NamedTuple):
     macs: int
     span: Span
     role: Role = ""
+    weights: Weights | None = None
+    within: Node | None = None
+
+    @property
+    def in_shortcut(self) -> bool:
+        return self.role == "shortcut" or (self.within is not None and self.within.in_shortcut)
+
+
+def shared_in(node: Node) -> dict[Weights, int]:
+    """The shared weights that a node uses, at any depth, each with its count of values."""
+    inner = node.target.shared if isinstance(node.target, Block) else {}
+    if node.weights is None:
+        return inner
+    return {**inner, node.weights: node.params - sum(inner.values())}
+
+
+def is_uncounted(node: Node, shapes: Sequence[Shape]) -> bool:
+    """Whether a node's `macs` leave out an opaque layer whose MACs are unknown."""
+    target = node.target
+    if isinstance(target, Block):
+        return target.uncounted
+    return target.category == "opaque" and target.macs(*[shapes[t] for t in node.inputs]) is None
 
 
 class Block:
@@ -47,7 +85,7 @@ class Block:
 
     __slots__ = (
         *("kind", "name", "arguments", "nodes", "inputs", "outputs", "shapes", "strides"),
-        *("labels", "params", "macs", "size", "layers"),
+        *("labels", "params", "macs", "size", "layers", "shared", "uncounted"),
     )
 
     def __init__(
@@ -67,14 +105,32 @@ class Block:
         self.shapes, self.strides = shapes, strides
         params = macs = 0
         size = layers = len(nodes)
+        shared: dict[Weights, int] = {}
+        uncounted = False
         for node in nodes:
             params += node.params
             macs += node.macs
-            if isinstance(node.target, Block):
-                size += node.target.size
-                layers += node.target.layers - 1
+            target = node.target
+            if isinstance(target, Block):
+                size += target.size
+                layers += target.layers - 1
+                uncounted |= target.uncounted
+                if not (node.weights or target.shared):
+                    continue
+            elif target.category == "opaque":
+                uncounted |= is_uncounted(node, shapes)
+            elif not node.weights:
+                continue
+            for weights, count in shared_in(node).items():
+                params -= shared.get(weights, 0)
+                shared[weights] = count
         self.params: int = params
+        """Shared weights count once."""
+        self.shared: dict[Weights, int] = shared
         self.macs: int = macs
+        """Shared weights count at each use."""
+        self.uncounted: bool = uncounted
+        """Whether `macs` leaves out an opaque layer whose MACs are unknown."""
         self.size: int = size
         """Layers and blocks inside, at any depth."""
         self.layers: int = layers

@@ -2,17 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, dataclass_transform
 
 from archdsl.diagnostics import Fault
 from archdsl.ir.code import Code
 from archdsl.ir.options import Kind
-from archdsl.ir.shapes import UNIT_STRIDE, Shape, Stride
+from archdsl.ir.reach import Reads
+from archdsl.ir.shapes import Capsules, Map, Shape, Stride, Tokens, Vector, require_kind, show
 
 Category = Literal[
-    "conv", "linear", "norm", "activation", "pool", "resize", "shape", "merge", "dropout", "capsule"
+    "conv",
+    "linear",
+    "norm",
+    "activation",
+    "pool",
+    "resize",
+    "shape",
+    "merge",
+    "dropout",
+    "capsule",
+    "opaque",
 ]
+Saves: TypeAlias = Literal[
+    "input", "output", "both", "factors", "nothing", "view", "constant", "unknown"
+]
+"""What torch keeps of an operation for the backward pass.
+
+Each of two `factors` is kept for the other's gradient. A `view` shares its input's memory, and
+no gradient flows through a `constant`.
+"""
+WeightShapes: TypeAlias = dict[str, tuple[int, ...]]
 OPS: dict[str, type[Op]] = {}
 """Every operation that a spec can name."""
 
@@ -69,6 +90,12 @@ class _Frozen:
     def of(cls, given: Mapping[str, object]) -> Self:
         return cls(**given)
 
+    def with_values(self, values: Mapping[str, object]) -> Self:
+        """A copy with these options, which are taken as they are."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **values)
+        return copy
+
     @property
     def values(self) -> dict[str, Any]:
         """Every option, in the order of the signature."""
@@ -88,18 +115,28 @@ class _Frozen:
 
 
 class Op(_Frozen):
-    """Options, shape rule, cost, caption and PyTorch text. The docstring is the user's manual.
+    """All that is known of one kind of layer. The docstring is the user's manual.
 
     Methods take the shapes of the operation's inputs: first the running tensor, unless the
-    operation merges `branches`, then one for each name in `operands`.
+    operation merges `branches`, then one for each name in `operands`. In a graph, an option
+    that is given for each side has one entry for each side of the first input.
     """
 
     name: ClassVar[str]
     category: ClassVar[Category]
+    takes: ClassVar[tuple[type[Shape], ...]] = (Map, Vector, Capsules, Tokens)
+    """The kinds of tensor that its inputs may be."""
     operands: ClassVar[tuple[str, ...]] = ()
     """Arguments that are chains or labels, and become further inputs."""
+    size_ports: ClassVar[tuple[int, ...]] = ()
+    """The inputs of which it reads only the size."""
     branches: ClassVar[tuple[int, int | None] | None] = None
     """For a merge, the least and the most chains that it takes."""
+    commutes: ClassVar[bool] = False
+    """Whether the order of its inputs makes no difference."""
+    sign: ClassVar[str] = ""
+    """What a figure writes in a circle, in place of a box with its caption."""
+    keeps: ClassVar[Saves] = "input"
     hidden: ClassVar[bool] = False
     """Made by a statement, and not named in a spec."""
 
@@ -108,31 +145,82 @@ class Op(_Frozen):
         if "name" in vars(cls) and not cls.hidden:
             OPS[cls.name] = cls
 
+    def fitted(self, *inputs: Shape) -> Self:
+        """The operation with its options spread over the sides. Refuses other kinds of input."""
+        for shape in inputs:
+            require_kind(shape, self.name, *self.takes)
+        count, spread = len(inputs[0].sides), {}
+        for name, option in self.options.items():
+            if (
+                option.kind.per_side
+                and type(value := vars(self)[name]) is tuple
+                and len(value) != count
+            ):
+                if len(value) > 1:
+                    raise Fault(
+                        f"`{name}` of `{self.name}` has {len(value)} numbers, but its "
+                        f"{show(inputs[0])} map has {count} side{'s' * (count > 1)}",
+                        "give one number, or one for each side",
+                    )
+                spread[name] = value * count
+        return self.with_values(spread) if spread else self
+
     def infer(self, *inputs: Shape) -> Shape:
         """The output's shape. Raises a Fault if the inputs do not suit."""
         return inputs[0]
 
-    def params(self, *inputs: Shape) -> int:
-        return 0
+    def outputs(self, *inputs: Shape) -> tuple[Shape, ...]:
+        """An operation with several outputs overrides this in place of `infer`."""
+        return (self.infer(*inputs),)
 
-    def macs(self, *inputs: Shape) -> int:
-        """Multiply-adds for one sample, in convolutions, linear layers and capsule votes."""
+    def is_identity(self, *inputs: Shape) -> bool:
+        """Whether it changes nothing, and so is left out of the graph."""
+        return False
+
+    def weights(self, *inputs: Shape) -> WeightShapes:
+        """The trainable tensors, under their names in its module."""
+        return {}
+
+    def params(self, *inputs: Shape) -> int:
+        return sum(map(prod, self.weights(*inputs).values()))
+
+    def macs(self, *inputs: Shape) -> int | None:
+        """Multiply-adds for one sample in convolutions, linear layers and votes, if known."""
         return 0
 
     def step(self, *inputs: Shape) -> Stride:
-        """The stride that this operation adds."""
-        return UNIT_STRIDE
-
-    def window(self, *inputs: Shape) -> tuple[int, int] | None:
-        """The rows and columns that one output reads, or None if it reads the whole map."""
-        return (1, 1)
+        """The stride that this operation adds along each side, if it adds any."""
+        return ()
 
     def carrier(self, *inputs: Shape) -> int:
         """Which input's stride the output continues."""
         return 0
 
-    def is_identity(self, *inputs: Shape) -> bool:
-        """Whether it changes nothing, and so is left out of the graph."""
+    def is_gate(self, port: int, inputs: Sequence[Shape]) -> bool:
+        """Whether this input only weights another, and so adds nothing to a network's depth."""
+        return False
+
+    def reads(self, inputs: Sequence[Shape]) -> Reads:
+        """The positions of a map that one position of the output depends on."""
+        return "point"
+
+    def saves(self, *inputs: Shape) -> Saves:
+        return self.keeps
+
+    def scratch(self, *inputs: Shape) -> int:
+        """The float32 values that backward needs for one sample, besides what it `saves`."""
+        return 0
+
+    def meaning(self) -> dict[str, Any]:
+        """Its options, with one value for all spellings that build the same layer."""
+        return self.values
+
+    def warning(self, shape: Shape) -> tuple[str, str] | None:
+        """A message and a hint, if its use on this first input is almost surely a mistake."""
+        return None
+
+    def is_depthwise(self, *inputs: Shape) -> bool:
+        """Whether it filters each channel by itself."""
         return False
 
     def caption(self) -> str:
@@ -144,7 +232,7 @@ class Op(_Frozen):
         return None
 
     def function(self, *inputs: Shape) -> Code | None:
-        """The expression that computes it without a module. Every operation has one or both."""
+        """The expression that computes it without a module."""
         return None
 
     @classmethod

@@ -12,8 +12,8 @@ from archdsl import limits
 
 
 class Kind:
-    def __init__(self, meaning: str, *choices: schema.CoreSchema) -> None:
-        self.meaning = meaning
+    def __init__(self, meaning: str, *choices: schema.CoreSchema, per_side: bool = False) -> None:
+        self.meaning, self.per_side = meaning, per_side
         self._validator = SchemaValidator(schema.union_schema([*choices], mode="left_to_right"))
 
     def convert(self, value: object) -> Any:
@@ -37,10 +37,11 @@ def _real(**bounds: Any) -> schema.CoreSchema:
     return schema.no_info_before_validator_function(to_float, checked)
 
 
-def _pair(least: int) -> schema.CoreSchema:
+def _per_side(least: int) -> schema.CoreSchema:
+    """One number is kept as a tuple of one, until the operation meets its map."""
     return schema.no_info_before_validator_function(
-        lambda value: value if type(value) is tuple else (value, value),
-        schema.tuple_schema([_whole(least), _whole(least)]),
+        lambda value: value if type(value) is tuple else (value,),
+        schema.tuple_schema([_whole(least)], variadic_item_index=0, min_length=1, max_length=3),
     )
 
 
@@ -51,13 +52,7 @@ def _words(*words: str) -> schema.CoreSchema:
 WORDS = ("same", "valid", "nearest", "bilinear", "he", "he_fan_in", "pytorch")
 """Names that stand for themselves, as in `padding = same`."""
 
-SHAPE = Kind(
-    "a shape of one to three whole numbers, such as 3x32x32",
-    schema.no_info_before_validator_function(
-        lambda value: value if type(value) is tuple else (value,),
-        schema.tuple_schema([_whole(1)], variadic_item_index=0, min_length=1, max_length=3),
-    ),
-)
+SHAPE = Kind("a shape of one to three whole numbers, such as 3x32x32", _per_side(1))
 
 Count: TypeAlias = Annotated[int, Kind("a whole number of at least 1", _whole(1))]
 Offset: TypeAlias = Annotated[int, Kind("a whole number of at least 0", _whole(0))]
@@ -67,16 +62,23 @@ Positive: TypeAlias = Annotated[float, Kind("a number above 0", _real(gt=0))]
 Epsilon: TypeAlias = Annotated[float, Kind("a number between 0 and 1", _real(gt=0, lt=1))]
 Share: TypeAlias = Annotated[float, Kind("a number from 0 to 1", _real(ge=0, le=1))]
 Rate: TypeAlias = Annotated[float, Kind("a number of at least 0 and below 1", _real(ge=0, lt=1))]
-Sides: TypeAlias = Annotated[tuple[int, ...], SHAPE]
-Pair: TypeAlias = Annotated[
-    tuple[int, int], Kind("a whole number of at least 1, or `[rows, columns]`", _pair(1))
+WrittenShape: TypeAlias = Annotated[tuple[int, ...], SHAPE]
+PerSide: TypeAlias = Annotated[
+    tuple[int, ...],
+    Kind("a whole number of at least 1, or `[rows, columns]`", _per_side(1), per_side=True),
 ]
 Margin: TypeAlias = Annotated[
-    tuple[int, int], Kind("a whole number of at least 0, or `[rows, columns]`", _pair(0))
+    tuple[int, ...],
+    Kind("a whole number of at least 0, or `[rows, columns]`", _per_side(0), per_side=True),
 ]
 Padding: TypeAlias = Annotated[
-    tuple[int, int] | Literal["same", "valid"],
-    Kind("`same`, `valid`, a whole number or `[rows, columns]`", _words("same", "valid"), _pair(0)),
+    tuple[int, ...] | Literal["same", "valid"],
+    Kind(
+        "`same`, `valid`, a whole number or `[rows, columns]`",
+        _words("same", "valid"),
+        _per_side(0),
+        per_side=True,
+    ),
 ]
 Interpolation: TypeAlias = Annotated[
     str, Kind("`nearest` or `bilinear`", _words("nearest", "bilinear"))

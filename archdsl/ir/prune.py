@@ -45,6 +45,8 @@ class _Pruner:
     def _node(self, node: Node, draft: Block, live: set[int]) -> Node:
         ports = zip(draft.outputs, node.outputs, strict=True)
         wanted = {inner: outer for inner, outer in ports if outer in live}
+        if node.weights:  # Every use of a shared block keeps the same layers.
+            wanted = {draft.outputs[0]: node.outputs[0]}
         key = (draft, tuple(wanted))
         if key not in self._done:
             self._done[key] = self.block(*key)

@@ -1,22 +1,127 @@
-"""Tensor shapes, always without the batch.
+"""Tensor shapes, always without the batch, and strides.
 
-A feature map is (channels, rows, columns), capsules are (count, size), a vector is (features,).
+A shape is a tuple that knows its kind. Ask it for `channels` and `sides`: the rank does not tell
+the kind, and the channels are not always first.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import TypeAlias
+from math import prod
+from typing import ClassVar, Self, TypeAlias, TypeVar
 
 from archdsl import limits
 from archdsl.diagnostics import Fault, LimitFault
 
-Shape: TypeAlias = tuple[int, ...]
-Stride: TypeAlias = tuple[int | Fraction, int | Fraction]
-"""Input pixels per output pixel, along rows and columns. Below 1 when upsampling."""
+_Side = TypeVar("_Side", int, int | Fraction)
+Stride: TypeAlias = tuple[int | Fraction, ...]
+"""Input positions for each output position, along each side. Below 1 when upsampling.
 
-UNIT_STRIDE: Stride = (1, 1)
-_KINDS = {1: "a vector", 2: "capsules", 3: "a feature map"}
+A tensor without sides keeps the stride of the last map before it.
+"""
+
+
+class Shape(tuple[int, ...]):
+    """Equal to the plain tuple of its numbers, but never to a shape of another kind."""
+
+    __slots__ = ()
+    noun: ClassVar[str] = "a tensor"
+    channel_dim: ClassVar[int] = 1
+    """Where torch finds the channels, with the batch in front."""
+
+    @property
+    def channels(self) -> int:
+        return self[0]
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        """Every axis but the channels."""
+        return self[1:]
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        """The axes along which a window slides. Only a map has any."""
+        return ()
+
+    @property
+    def size(self) -> int:
+        return prod(self)
+
+    def with_channels(self, channels: int) -> Self:
+        return type(self)((channels, *self[1:]))
+
+    def __eq__(self, other: object) -> bool:
+        kinds_differ = type(other) is not type(self) and isinstance(other, Shape)
+        return not kinds_differ and tuple.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+
+class Vector(Shape):
+    """(features,), which count as its channels."""
+
+    __slots__ = ()
+    noun = "a vector"
+
+
+class Map(Shape):
+    """(channels, *sides), with one to three sides."""
+
+    __slots__ = ()
+    noun = "a feature map"
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        return self[1:]
+
+    @classmethod
+    def of(cls, channels: int, sides: Iterable[int]) -> Self:
+        return cls((channels, *sides))
+
+
+class Capsules(Shape):
+    """(count, size). Layers that act on channels take each capsule for one."""
+
+    __slots__ = ()
+    noun = "capsules"
+
+
+class Tokens(Shape):
+    """(count, channels)."""
+
+    __slots__ = ()
+    noun = "tokens"
+    channel_dim = 2
+
+    @property
+    def channels(self) -> int:
+        return self[1]
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        return self[:1]
+
+    def with_channels(self, channels: int) -> Self:
+        return type(self)((self[0], channels))
+
+
+class Ids(Shape):
+    """(count,) integers, one for each token."""
+
+    __slots__ = ()
+    noun = "token ids"
+
+    @property
+    def channels(self) -> int:
+        return 1
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        return self[:]
 
 
 class VanishedFault(Fault):
@@ -24,35 +129,78 @@ class VanishedFault(Fault):
 
 
 class MisalignedFault(Fault):
-    """Maps that meet differ in rows or columns. Another input size may cure it."""
+    """Maps that meet differ in their sides. Another input size may cure it."""
 
 
-def show(shape: tuple[object, ...]) -> str:
+def written(numbers: tuple[int, ...]) -> Shape:
+    """The shape that a spec means by these numbers."""
+    return {1: Vector, 2: Capsules}.get(len(numbers), Map)(numbers)
+
+
+def show(shape: Iterable[object]) -> str:
     return "×".join(map(str, shape))
 
 
-def show_pair(pair: tuple[object, object]) -> str:
-    return str(pair[0]) if pair[0] == pair[1] else show(pair)
+def folded(sides: tuple[_Side, ...]) -> _Side | tuple[_Side, ...]:
+    """One number for all sides where they are equal. No sides at all give 1."""
+    if not sides:
+        return 1
+    return sides[0] if sides.count(sides[0]) == len(sides) else sides
 
 
-def require_rank(shape: Shape, rank: int, layer: str) -> None:
-    if len(shape) == rank:
+def show_folded(sides: Sequence[object]) -> str:
+    return show(sides[:1] if sides.count(sides[0]) == len(sides) else sides)
+
+
+def require_kind(shape: Shape, layer: str, *kinds: type[Shape]) -> None:
+    """The message names the first of the kinds."""
+    if isinstance(shape, kinds):
         return
-    hint = {
-        (3, 1): "put `flatten` before it, or `global_avg_pool -> flatten`",
-        (2, 1): "put `flatten` before it",
-        (3, 2): "put `capsules(size)` before it",
-    }.get((len(shape), rank), "`reshape` gives a tensor another shape")
-    found = f"{_KINDS[len(shape)]} of {show(shape)}"
-    raise Fault(f"`{layer}` needs {_KINDS[rank]}, but gets {found}", hint)
+    hints: dict[tuple[type, type], str] = {
+        (Map, Vector): "put `flatten` before it, or `global_avg_pool -> flatten`",
+        (Capsules, Vector): "put `flatten` before it",
+        (Map, Capsules): "put `capsules(size)` before it",
+    }
+    hint = hints.get((type(shape), kinds[0]), "`reshape` gives a tensor another shape")
+    raise Fault(f"`{layer}` needs {kinds[0].noun}, but gets {shape.noun} of {show(shape)}", hint)
 
 
-def times(a: Stride, b: Stride) -> Stride:
-    return a if b == UNIT_STRIDE else (_plain(a[0] * b[0]), _plain(a[1] * b[1]))
+def is_unit(sides: Sequence[object]) -> bool:
+    return sides.count(1) == len(sides)
 
 
-def over(a: Stride, b: Stride) -> Stride:
-    return a if b == UNIT_STRIDE else (_plain(Fraction(a[0], b[0])), _plain(Fraction(a[1], b[1])))
+def stride_on(shape: Shape, stride: Stride) -> Stride:
+    """The stride with one entry for each side of the shape, if that is a map."""
+    count = len(shape.sides)
+    if count in (0, len(stride)):
+        return stride
+    return (one,) * count if not isinstance(one := folded(stride), tuple) else (1,) * count
+
+
+def times(first: Stride, second: Stride) -> Stride:
+    """One stride after another. If they are for different numbers of sides, the second's count."""
+    if len(first) != len(second):
+        if not second:
+            return first
+        first = stride_on(Map.of(1, [1] * len(second)), first)
+    if is_unit(second):
+        return first
+    return tuple([_plain(a * b) for a, b in zip(first, second, strict=True)])
+
+
+def over(whole: Stride, first: Stride) -> Stride:
+    """The stride that follows `first` to make up the whole."""
+    if is_unit(first) or not whole:
+        return whole
+    if len(first) != len(whole):
+        first = stride_on(Map.of(1, [1] * len(whole)), first)
+    if first == whole:
+        return (1,) * len(whole)
+    return tuple([ratio(a, b) for a, b in zip(whole, first, strict=True)])
+
+
+def ratio(a: int | Fraction, b: int | Fraction) -> int | Fraction:
+    return _plain(Fraction(a, b))
 
 
 def _plain(number: int | Fraction) -> int | Fraction:

@@ -197,11 +197,11 @@ class _TreeBuilder:
     def body(self, p: list[Any]) -> tree.Body:
         return tree.Body(_span(p), _nodes(p))
 
-    def run(self, p: list[Any]) -> tree.Run:
-        return tree.Run(p[0].span, None, p[0])
+    def run(self, p: list[Any]) -> tree.Line:
+        return tree.Line(p[0].span, None, p[0])
 
-    def labelled(self, p: list[Any]) -> tree.Run:
-        return tree.Run(_span(p), _name(p[0]), p[2])
+    def labelled(self, p: list[Any]) -> tree.Line:
+        return tree.Line(_span(p), _name(p[0]), p[2])
 
     def stage(self, p: list[Any]) -> tree.Stage:
         return tree.Stage(_span(p), _name(p[1]), p[3], p[5])

@@ -101,7 +101,7 @@ class Parameter(NamedTuple):
     default: Expression | None
 
 
-class Run(NamedTuple):
+class Line(NamedTuple):
     """A chain as a statement, with or without a label."""
 
     span: Span
@@ -221,7 +221,7 @@ Expression: TypeAlias = (
     | Chain
 )
 Statement: TypeAlias = (
-    Run | Stage | Schedule | Default | Replace | Let | Require | If | For | Input | Output
+    Line | Stage | Schedule | Default | Replace | Let | Require | If | For | Input | Output
 )
 Item: TypeAlias = Use | Definition | Variant | Let
 
@@ -240,7 +240,7 @@ def walk(node: object) -> Iterator[object]:
 def declared_name(node: object) -> Name | None:
     """The name that this node gives to a tensor or a value, if it gives one."""
     match node:
-        case Run() | Stage() | Input():
+        case Line() | Stage() | Input():
             return node.label
         case Let() | Parameter() | Definition() | Variant():
             return node.name

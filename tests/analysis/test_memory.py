@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.any_spec import any_spec
+from support.counting import kept_bytes
 
 import archdsl
 from archdsl import files
@@ -44,19 +45,6 @@ CHAINS = {
     "capsule_mask": "capsules(4) -> capsule_mask(flatten -> linear(72) -> one_hot_max)",
     "one_hot_max": "flatten -> add(identity, one_hot_max)",
 }
-
-
-def kept_bytes(model, batch):
-    storages = {}
-
-    def pack(tensor):
-        storage = tensor.untyped_storage()
-        storages[storage.data_ptr()] = storage
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        model(batch)
-    return sum(storage.nbytes() for storage in storages.values())
 
 
 def measured(model, shape):

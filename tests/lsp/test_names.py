@@ -6,7 +6,7 @@ import pytest
 
 from archdsl import files
 from archdsl.diagnostics import Source
-from archdsl.elaborate import expressions, scope
+from archdsl.elaborate import built_in, expressions
 from archdsl.lsp import reference
 from archdsl.lsp.completion import call_at, complete
 from archdsl.lsp.names import Names
@@ -19,12 +19,12 @@ SHIPPED = [files.read_source(path) for path in sorted(files.SPECS.rglob("*.arch"
 
 
 def test_all_that_is_built_in_has_help():
-    assert set(reference.BUILT_IN) == set(scope.BUILT_IN.names)
+    assert set(reference.BUILT_IN) == set(built_in.BUILT_IN.names)
     assert set(reference.KEYWORDS) == {*STATEMENT_WORDS, *RESERVED, "x"}
     assert set(reference.ATTRIBUTES) == set(expressions._ATTRIBUTES)
     for name, symbol in reference.BUILT_IN.items():
         assert symbol.doc
-        callee = getattr(scope.BUILT_IN.names[name], "callee", None)
+        callee = getattr(built_in.BUILT_IN.names[name], "callee", None)
         assert tuple(p.name for p in symbol.parameters) == (callee.parameters if callee else ())
 
 

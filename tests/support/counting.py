@@ -16,3 +16,16 @@ def shapes(output):
     if isinstance(output, tuple):
         return tuple(map(shapes, output))
     return tuple(output.shape[1:])
+
+
+def kept_bytes(model, batch):
+    storages = {}
+
+    def pack(tensor):
+        storage = tensor.untyped_storage()
+        storages[storage.data_ptr()] = storage
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model(batch)
+    return sum(storage.nbytes() for storage in storages.values())

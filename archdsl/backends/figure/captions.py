@@ -16,7 +16,6 @@ from typing import Any, TypeAlias
 from archdsl.backends.figure.flow import Step
 from archdsl.backends.figure.marks import clipped
 from archdsl.ir.op import Op
-from archdsl.ir.ops.weighted import Conv
 from archdsl.ir.shapes import show
 
 Number: TypeAlias = Fraction | float
@@ -26,7 +25,7 @@ Variables: TypeAlias = Mapping[str, Sequence[Number]]
 NO_VARIABLES: Variables = MappingProxyType({})
 CHANNELS = "C"
 """The variable for the channels that enter a block."""
-_KINDS = {"resize": "pool", "shape": "other", "dropout": "other", "merge": "other"}
+_KINDS = {"resize": "pool"} | dict.fromkeys(("shape", "dropout", "merge", "opaque"), "other")
 _LISTED = 3
 
 
@@ -42,7 +41,7 @@ def kind_of(op: Op) -> str:
 
 
 def is_depthwise(step: Step) -> bool:
-    return isinstance(step.target, Conv) and 1 < step.target.groups == step.entry[0]
+    return isinstance(step.target, Op) and step.target.is_depthwise(step.entry)
 
 
 def caption(steps: Sequence[Step], variables: Variables = NO_VARIABLES) -> str:
@@ -51,8 +50,8 @@ def caption(steps: Sequence[Step], variables: Variables = NO_VARIABLES) -> str:
     first = ops[0]
     if any(type(op) is not type(first) for op in ops):
         return " or ".join(dict.fromkeys(op.caption() for op in ops))
-    if first.operands == ("like",) and len({step.shape[1:] for step in steps}) == 1:
-        return f"{first.caption()} to {show(steps[0].shape[1:])}"
+    if first.size_ports and len({step.shape.sides for step in steps}) == 1:
+        return f"{first.caption()} to {show(steps[0].shape.sides)}"
     depthwise = is_depthwise(steps[0])
     if len(ops) == 1 and not depthwise:
         return first.caption()

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
-from itertools import groupby
+from itertools import count, groupby
 
 from archdsl.backends.figure import captions
 from archdsl.backends.figure.captions import CHANNELS, NO_VARIABLES, Number, Variables
@@ -17,10 +17,11 @@ from archdsl.backends.figure.diagram import Cell, Diagram, Panel, Row
 from archdsl.backends.figure.flow import Flow, Step, inner_steps, is_straight
 from archdsl.backends.figure.gather import gather, layer_row
 from archdsl.backends.figure.marks import clipped
-from archdsl.backends.figure.units import Run, Unit, Units, main_layers
+from archdsl.backends.figure.units import Series, Unit, Units, main_layers
 from archdsl.diagnostics import listed
 from archdsl.ir.op import Op
 from archdsl.ir.shapes import show
+from archdsl.ir.wiring import Part, Wirings
 
 _MOST_PLACES = 4
 
@@ -50,6 +51,7 @@ class Catalog:
         self._units = units
         self._families: dict[str, dict[Hashable, _Wiring]] = {}
         self._wirings: dict[Unit, _Wiring] = {}
+        self._keys = Wirings()
         self._collect(backbone, "")
         wirings = (wiring for family in self._families.values() for wiring in family.values())
         for number, wiring in enumerate(wirings):
@@ -61,11 +63,11 @@ class Catalog:
                 continue
             found = [self._wiring(unit) for unit in run.units]
             for wiring in dict.fromkeys(found):
-                count = found.count(wiring)
+                uses = found.count(wiring)
                 share = "some"
-                if count == len(found):
+                if uses == len(found):
                     share = "all"
-                elif (count, found[0] is wiring) in ((1, True), (len(found) - 1, False)):
+                elif (uses, found[0] is wiring) in ((1, True), (len(found) - 1, False)):
                     share = "first" if found[0] is wiring else "rest"
                 place = clipped(parent or step.owner or step.path)
                 known = wiring.places.setdefault(place, share)
@@ -74,23 +76,27 @@ class Catalog:
     def _wiring(self, unit: Unit) -> _Wiring:
         if unit not in self._wirings:
             family = self._families.setdefault(unit.name, {})
-            key = tuple([self._signature(step) for step in unit.flow])
+            key = self._keys.of((), map(self._part, unit.flow, count()), ())
             wiring = self._wirings[unit] = family.setdefault(key, _Wiring())
             wiring.units.append(unit)
             self._collect(unit.flow, unit.name)
         return self._wirings[unit]
 
-    def _signature(self, step: Step) -> Hashable:
+    def _part(self, step: Step, place: int) -> Part:
+        kind = (self._kind(step), *[link.style for link in step.inputs])
+        return Part(kind, [link.step for link in step.inputs], (place,))
+
+    def _kind(self, step: Step) -> Hashable:
         target = step.target
         if target is None:
-            return step.inputs
+            return None
         if isinstance(target, Op):
             kind = target.category if target.category == "activation" else target.name
-            return step.inputs, kind, captions.is_depthwise(step)
+            return kind, captions.is_depthwise(step)
         run = self._units.run(step)
         if _is_written_out(run):
-            return step.inputs, tuple(_written_out(run))
-        return step.inputs, run.units[0].name, len(run.units)
+            return tuple(_written_out(run))
+        return run.units[0].name, len(run.units)
 
     def rows(self, steps: Sequence[Step], variables: Variables = NO_VARIABLES) -> list[Row]:
         """For one step of the backbone, or for the same step of each instance of a block."""
@@ -110,7 +116,7 @@ class Catalog:
             row = row._replace(notes=(*row.notes, *self._choices(runs)))
         return [row]
 
-    def _choices(self, runs: Sequence[Run]) -> list[str]:
+    def _choices(self, runs: Sequence[Series]) -> list[str]:
         """The activations that these runs have where their panel offers several."""
         units = dict.fromkeys(unit for run in runs for unit in run.units)
         steps = [unit.flow[i] for unit in units for i in self._wirings[unit].choices]
@@ -136,7 +142,7 @@ class Catalog:
         )
 
 
-def _is_written_out(run: Run) -> bool:
+def _is_written_out(run: Series) -> bool:
     """Whether a stage is simple enough to show its layers in place of a panel."""
     first = run.units[0]
     if not (run.stage or run.folded) or not all(
@@ -149,7 +155,7 @@ def _is_written_out(run: Run) -> bool:
     return main_layers(first.flow) <= 1 and 0 < len(inner_steps(first.flow)) <= 4
 
 
-def _written_out(run: Run) -> list[Row]:
+def _written_out(run: Series) -> list[Row]:
     cells = {
         unit: tuple([layer_row([step]).cells[0] for step in inner_steps(unit.flow)])
         for unit in dict.fromkeys(run.units)
@@ -173,7 +179,7 @@ def _variables(units: Sequence[Unit], arguments: Mapping[str, str]) -> Variables
             numbers = [v for v in column if isinstance(v, int | Fraction | float)]
             if len(numbers) == len(column) and not isinstance(numbers[0], bool):
                 found[label] = numbers
-    found[CHANNELS] = [unit.entry[0] for unit in units]
+    found[CHANNELS] = [unit.entry.channels for unit in units]
     return found
 
 
@@ -196,7 +202,7 @@ def _with_ends(diagram: Diagram, units: Sequence[Unit], variables: Variables) ->
     for i, box in enumerate(diagram.boxes):
         if box.form == "port":
             shapes = [unit.flow[box.step].shape for unit in units]
-            channels = captions.formula([shape[0] for shape in shapes], variables)
+            channels = captions.formula([shape.channels for shape in shapes], variables)
             if box.step == 0 and not channels.isdigit():
                 channels = CHANNELS
             text = show(shapes[0]) if len(set(shapes)) == 1 else f"{channels} channels"

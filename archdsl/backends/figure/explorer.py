@@ -15,7 +15,7 @@ from string import Template
 from archdsl.backends.figure import views
 from archdsl.backends.figure.captions import caption
 from archdsl.backends.figure.diagram import Diagram, Row
-from archdsl.backends.figure.flow import Flow, Opener, Opening, Step, unfold
+from archdsl.backends.figure.flow import Flow, Opener, Opening, Step, flow_of
 from archdsl.backends.figure.gather import gather, layer_row
 from archdsl.backends.figure.layout import lay_out
 from archdsl.backends.figure.marks import printable
@@ -39,7 +39,7 @@ def to_html(graph: Graph, theme: Theme, sideways: bool, expand: bool, stage: str
     if stage is None:
         first = pages.add(views.backbone(graph, pages.units))
     else:
-        first = pages.add(unfold(root, pages.opening(root), ("input",), ("output",)))
+        first = pages.add(flow_of(root, pages.opening(root), ("input",), ("output",)))
     data = {
         "diagrams": pages.diagrams,
         "first": first,
@@ -75,7 +75,7 @@ class _Pages:
 
     def _inside(self, block: Block) -> int:
         if block not in self._numbers:
-            self._numbers[block] = self.add(unfold(block, self.opening(block)))
+            self._numbers[block] = self.add(flow_of(block, self.opening(block)))
         return self._numbers[block]
 
     def add(self, flow: Flow) -> int:

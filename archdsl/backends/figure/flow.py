@@ -12,6 +12,8 @@ from archdsl.diagnostics import Span
 from archdsl.ir.graph import Block, Node
 from archdsl.ir.op import Op
 from archdsl.ir.shapes import Shape
+from archdsl.ir.structure import dense_connections, residuals
+from archdsl.ir.unfold import open_all, unfold
 
 Style: TypeAlias = Literal["", "shortcut", "reshaping"]
 """How a tensor travels: on the main path, or on a shortcut that keeps or changes its shape."""
@@ -32,7 +34,10 @@ class Repeat(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`target` is None for an input or output. `owner` is the label that it goes by, if any."""
+    """`target` is None for an input or output. `owner` is the label that it goes by, if any.
+
+    A `dense` step appends channels to the tensor that they were computed from.
+    """
 
     path: str
     owner: str
@@ -43,6 +48,7 @@ class Step(NamedTuple):
     params: int = 0
     macs: int = 0
     span: Span | None = None
+    dense: bool = False
 
     def renumbered(self, moved: Mapping[int, int]) -> Step:
         return self._replace(inputs=tuple([Link(moved[i], style) for i, style in self.inputs]))
@@ -65,54 +71,73 @@ def port(name: str, shape: Shape, *inputs: Link) -> Step:
     return Step(name, "", None, inputs, shape, shape)
 
 
-def unfold(
+class _Inside(NamedTuple):
+    """What holds within a node. Tensors below `start` come from outside its shortcut."""
+
+    owner: str = ""
+    style: Style = ""
+    start: int = 0
+
+
+def flow_of(
     block: Block,
     opening: Opener,
     input_names: Sequence[str] = (),
     output_names: Sequence[str] = (),
 ) -> Flow:
     """Shortcuts and blocks without layers are always opened."""
+    opened: dict[str, _Inside] = {}
+
+    def inside(node: Node, entry: Shape, shape: Shape) -> _Inside:
+        around = opened[node.within.name] if node.within else _Inside()
+        if node.role == "shortcut":
+            style: Style = "shortcut" if entry == shape else "reshaping"
+            return _Inside(around.owner, style, node.outputs[0])
+        if node.role == "label" and not around.owner:
+            return _Inside(node.name, around.style, around.start)
+        return around
+
+    def opens(node: Node, inner: Block) -> bool:
+        owner, style, start = inside(node, *inner.shapes_of((inner.inputs[0], inner.outputs[0])))
+        if node.role != "shortcut":
+            if (how := opening(node, inner)) == "closed":
+                return False
+            owner = "" if how == "dissolved" else owner or node.name
+        opened[node.name] = _Inside(owner, style, start)
+        return True
+
+    view = unfold(block, opens, keep_empty=True)
+    shapes = view.shapes
     flow = [
-        port(input_names[i] if i < len(input_names) else "", block.shapes[tensor])
-        for i, tensor in enumerate(block.inputs)
+        port(input_names[i] if i < len(input_names) else "", shapes[tensor])
+        for i, tensor in enumerate(view.inputs)
     ]
-
-    def visit(
-        block: Block, prefix: str, owner: str, links: Sequence[Link], style: Style
-    ) -> list[Link]:
-        made = dict(zip(block.inputs, links, strict=True))
-        for node in block.nodes:
-            target, path, inner = node.target, prefix + node.name, style
-            entry = block.shapes[node.inputs[0]] if node.inputs else ()
-            shape = block.shapes[node.outputs[0]]
-            sources = [made[tensor] for tensor in node.inputs]
-            if node.role == "shortcut":
-                inner = "shortcut" if entry == shape else "reshaping"
-                sources = [Link(link.step, inner) for link in sources]
-            named = owner or (path if node.role == "label" else "")
-            if isinstance(target, Block):
-                bare = node.role == "shortcut" or not target.layers
-                how = "open" if bare else opening(node, target)
-                if how != "closed":
-                    kept = "" if how == "dissolved" else named or ("" if bare else path)
-                    results = visit(target, f"{path}.", kept, sources, inner)
-                    made.update(zip(node.outputs, results, strict=True))
-                    continue
-            elif target.operands == ("like",):  # Only its size is read, so no data flows.
-                del sources[1:]
-            made.update(dict.fromkeys(node.outputs, Link(len(flow), inner)))
-            costs = node.params, node.macs, node.span
-            flow.append(Step(path, named, target, tuple(sources), entry, shape, *costs))
-        return [made[tensor] for tensor in block.outputs]
-
-    results = visit(block, "", "", [Link(i) for i in range(len(flow))], "")
-    for i, (link, tensor) in enumerate(zip(results, block.outputs, strict=True)):
+    made = {tensor: Link(i) for i, tensor in enumerate(view.inputs)}
+    skips = {found.sum.name: found.port for found in residuals(view) if not found.shortcut}
+    dense = {found.concat.name for found in dense_connections(view)}
+    for node in view.nodes:
+        target, entry, shape = node.target, shapes[node.inputs[0]], shapes[node.outputs[0]]
+        owner, style, start = inside(node, entry, shape)
+        links = [Link(made[t].step, style) if t < start else made[t] for t in node.inputs]
+        if node.name in skips:
+            links[skips[node.name]] = Link(links[skips[node.name]].step, "shortcut")
+        if isinstance(target, Block) and not target.layers:
+            passed = dict(zip(target.inputs, links, strict=True))
+            results = unfold(target, open_all).outputs if target.nodes else target.outputs
+            made.update(zip(node.outputs, [passed[tensor] for tensor in results], strict=True))
+            continue
+        if isinstance(target, Op) and target.size_ports:  # No data flows from those.
+            links = [link for i, link in enumerate(links) if i not in target.size_ports]
+        made.update(dict.fromkeys(node.outputs, Link(len(flow), style)))
+        facts = node.params, node.macs, node.span, node.name in dense
+        flow.append(Step(node.name, owner, target, tuple(links), entry, shape, *facts))
+    for i, tensor in enumerate(view.outputs):
         name = output_names[i] if i < len(output_names) else ""
-        flow.append(port(name, block.shapes[tensor], link))
+        flow.append(port(name, shapes[tensor], made[tensor]))
     return flow
 
 
-def open_all(node: Node, block: Block) -> Opening:
+def every_layer(node: Node, block: Block) -> Opening:
     return "open"
 
 

@@ -12,13 +12,11 @@ from archdsl.backends.figure.diagram import Box, Cell, Diagram, Row, Wire
 from archdsl.backends.figure.flow import Flow, Step
 from archdsl.backends.figure.marks import clipped
 from archdsl.ir.op import Op
-from archdsl.ir.ops.merges import Add, Mul
 from archdsl.ir.shapes import show
 
 Describe: TypeAlias = Callable[[int], list[Row]]
 """The rows for the step of that number."""
 
-_JOINTS: dict[type, str] = {Add: "+", Mul: "×"}
 _CELLS_IN_ROW = 4
 _STEPS_IN_STACK = 7
 _MAIN_STEPS_IN_CARD = 8
@@ -84,7 +82,7 @@ def gather(
         if form == "port":
             box = box._replace(title=clipped(first.path), aside=shape, tail="")
         elif form == "joint":
-            box = box._replace(title=_JOINTS[type(first.target)])
+            box = box._replace(title=_sign(first))
         elif cards and last.owner and headed[last.owner] == number:
             box = _card(box, last.owner, totals[last.owner])
         elif cards and not last.owner and (params := sum(flow[i].params for i in group)):
@@ -96,7 +94,7 @@ def gather(
 def _bare_form(flow: Flow, group: list[int]) -> Literal["port", "joint", "stack"]:
     if flow[group[0]].target is None:
         return "port"
-    return "joint" if len(group) == 1 and _is_joint(flow[group[0]]) else "stack"
+    return "joint" if len(group) == 1 and _sign(flow[group[0]]) else "stack"
 
 
 def _card(box: Box, title: str, params: int) -> Box:
@@ -104,8 +102,9 @@ def _card(box: Box, title: str, params: int) -> Box:
     return box._replace(form="card", title=clipped(title), aside=aside)
 
 
-def _is_joint(step: Step) -> bool:
-    return type(step.target) in _JOINTS
+def _sign(step: Step) -> str:
+    """What stands in the circle of a joint. Other steps have none."""
+    return step.target.sign if isinstance(step.target, Op) else ""
 
 
 def _chains(flow: Flow, cards: bool, bands: list[str]) -> Iterator[list[int]]:
@@ -120,7 +119,7 @@ def _chains(flow: Flow, cards: bool, bands: list[str]) -> Iterator[list[int]]:
         if link and readers[link.step] == 1 and bands[link.step] == bands[i]:
             before = flow[link.step]
             if cards and step.owner:
-                alone = before.is_merge and len(chains[link.step]) == 1 and _is_joint(before)
+                alone = before.is_merge and len(chains[link.step]) == 1 and bool(_sign(before))
                 shortcut = step.is_merge and any(link.style for link in step.inputs)
                 joins = before.owner == step.owner and not (alone or shortcut)
                 joins &= not (_is_fan(flow, i) or _is_fan(flow, link.step))

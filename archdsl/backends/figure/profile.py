@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import count
+from math import inf
 from typing import NamedTuple
 
-from archdsl.analysis.outline import outline
+from archdsl.analysis.levels import at_level
 from archdsl.analysis.paths import Depth
 from archdsl.analysis.units import short
 from archdsl.backends.figure.boxes import SMALL
@@ -19,6 +20,7 @@ from archdsl.backends.figure.page import framed, legend_entry
 from archdsl.backends.figure.themes import SERIES
 from archdsl.diagnostics import ArchError
 from archdsl.ir.graph import Graph
+from archdsl.ir.shapes import Shape
 
 TITLE = "Channels against depth"
 MOST_CURVES = 2 * SERIES
@@ -34,17 +36,17 @@ class Level(NamedTuple):
 
 def levels(graph: Graph) -> list[Level]:
     """Of feature maps; of vectors only if the network has no weights that give a map."""
-    view = outline(graph.root, "block")
+    view = at_level(graph.root, "block")
     depths = Depth().walk(view, view.inputs[0])
-    shapes = [(depths[t], view.shapes[t]) for n in view.nodes for t in n.outputs if t in depths]
-    shapes = [(depth, shape) for depth, shape in shapes if depth]
-    first: dict[int, tuple[int, ...]] = {}
-    for depth, shape in [pair for pair in shapes if len(pair[1]) == 3] or shapes:
+    found = [(depths[t], view.shapes[t]) for n in view.nodes for t in n.outputs if t in depths]
+    shapes = [(int(depth), shape) for depth, shape in found if 0 < depth < inf]
+    first: dict[int, Shape] = {}
+    for depth, shape in [pair for pair in shapes if pair[1].sides] or shapes:
         first.setdefault(depth, shape)
     result, sides = [], None
     for depth, shape in sorted(first.items()):
-        result.append(Level(depth, shape[0], sides not in (None, shape[1:])))
-        sides = shape[1:]
+        result.append(Level(depth, shape.channels, sides not in (None, shape.sides)))
+        sides = shape.sides
     return result
 
 

@@ -14,17 +14,16 @@ from archdsl.backends.figure.flow import (
     Opening,
     Repeat,
     Step,
+    every_layer,
+    flow_of,
     inner_steps,
     is_straight,
-    open_all,
     port,
-    unfold,
 )
 from archdsl.backends.figure.marks import clipped
 from archdsl.backends.figure.repeats import fold_repeats
 from archdsl.ir.graph import Block, Node, distinct_blocks
 from archdsl.ir.op import Op
-from archdsl.ir.ops.merges import Concat
 
 _LONGEST_CHAIN = 12
 """A block with more layers is never written out inside another."""
@@ -42,11 +41,11 @@ class Unit:
     def grows(self) -> bool:
         """Whether its result is its input with more channels appended."""
         last = self.flow[self.flow[-1].inputs[0].step]
-        return isinstance(last.target, Concat) and Link(0) in last.inputs
+        return last.dense and Link(0) in last.inputs
 
 
-class Run(NamedTuple):
-    """The units of a stage, those of steps that were folded like one, or a lone block."""
+class Series(NamedTuple):
+    """Blocks in a row that are drawn as one bar: a `stage`, `folded` repeats, or a single one."""
 
     units: list[Unit]
     stage: bool = False
@@ -69,9 +68,9 @@ class Units:
                 for unit in (node.target for node in block.nodes):
                     if isinstance(unit, Block):
                         self._staged.setdefault(unit.name, []).append(unit)
-                self._widest = max(self._widest, *(shape[0] for shape in block.shapes))
+                self._widest = max(self._widest, *(shape.channels for shape in block.shapes))
         self._units: dict[tuple[Block, str], Unit] = {}
-        self._runs: dict[Block | int, Run] = {}
+        self._runs: dict[Block | int, Series] = {}
         self._mains: dict[Block | str, int | None] = {}
 
     def varying(self, name: str) -> dict[str, str]:
@@ -91,10 +90,10 @@ class Units:
             self._paces[name, argument] = pace(values) if len(values) == len(given) else ""
         return self._paces[name, argument]
 
-    def row(self, run: Run, index: int | None = None) -> Row:
+    def row(self, run: Series, index: int | None = None) -> Row:
         """The block's name and count, how its arguments run, and how the channels grow."""
         units, first, notes = run.units, run.units[0], []
-        channels = [unit.shape[0] for unit in units]
+        channels = [unit.shape.channels for unit in units]
         dense = len(units) > 1 and all(unit.grows for unit in units)
         widening = not dense and len(set(channels)) > 2 and channels == sorted(channels)
         said = False
@@ -104,7 +103,7 @@ class Units:
                 notes.append(note)
                 said |= "→" in note and name == "width"
         if dense or (widening and not said):
-            counts = [first.entry[0]] * dense + channels
+            counts = [first.entry.channels] * dense + channels
             notes.append(f"{counts[0]} → {counts[-1]} channels{pace(counts)}")
         widest = max(self._widest, *channels)
         widths = tuple([count / widest for count in channels]) if widening else ()
@@ -119,12 +118,12 @@ class Units:
         if key not in self._mains:
             alike = self._instances[block.name] if block.kind == "block" else [block]
             short = all(b.layers <= _LONGEST_CHAIN and b.kind != "stage" for b in alike)
-            flows = [unfold(b, open_all) for b in alike] if short else []
+            flows = [flow_of(b, every_layer) for b in alike] if short else []
             chains = short and all(map(is_straight, flows))
             self._mains[key] = max(map(main_layers, flows)) if chains else None
         return self._mains[key]
 
-    def run(self, step: Step) -> Run:
+    def run(self, step: Step) -> Series:
         target = step.target
         assert isinstance(target, Block | Repeat)
         key = target if isinstance(target, Block) else id(target)
@@ -132,13 +131,13 @@ class Units:
             self._runs[key] = self._run(target, f"{step.owner} block" if step.owner else "repeat")
         return self._runs[key]
 
-    def _run(self, target: Block | Repeat, label: str) -> Run:
+    def _run(self, target: Block | Repeat, label: str) -> Series:
         if isinstance(target, Repeat):
-            return Run(
+            return Series(
                 [u for flow in target.flows for u in self._repeated(flow, label)], folded=True
             )
         if target.kind != "stage":
-            return Run([self._unit(target, target.name)])
+            return Series([self._unit(target, target.name)])
         units = []
         for node in target.nodes:
             if isinstance(inner := node.target, Block):
@@ -146,7 +145,7 @@ class Units:
                 units.append(self._unit(inner, name))
             else:
                 units.append(_layer_unit(node, inner, target))
-        return Run(units, stage=True)
+        return Series(units, stage=True)
 
     def _repeated(self, flow: Flow, label: str) -> list[Unit]:
         steps = inner_steps(flow)
@@ -156,7 +155,7 @@ class Units:
 
     def _unit(self, block: Block, name: str) -> Unit:
         if (block, name) not in self._units:
-            flow = fold_branches(unfold(block, self.opening))
+            flow = fold_branches(flow_of(block, self.opening))
             flow = fold_repeats(flow) if len(flow) > _LONGEST_UNFOLDED else flow
             self._units[block, name] = Unit(name, block.arguments, flow)
         return self._units[block, name]

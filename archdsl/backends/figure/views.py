@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 
-from archdsl.analysis.paths import Depth
-from archdsl.analysis.units import short
+from archdsl.analysis.paths import Depth, whole_depth
+from archdsl.analysis.units import UNKNOWN, short
 from archdsl.backends.figure.branches import fold_branches
 from archdsl.backends.figure.catalog import Catalog
 from archdsl.backends.figure.diagram import Figure
-from archdsl.backends.figure.flow import Flow, Opening, Step, open_all, unfold
+from archdsl.backends.figure.flow import Flow, Opening, Step, every_layer, flow_of
 from archdsl.backends.figure.gather import gather, layer_row
 from archdsl.backends.figure.marks import clipped
 from archdsl.backends.figure.repeats import fold_repeats
@@ -58,7 +58,7 @@ def backbone(graph: Graph, units: Units) -> Flow:
         most = 1 if block.name in repeated else _MOST_WRITTEN_OUT
         return "closed" if mains is None or mains > most else "open"
 
-    return unfold(graph.root, opening, graph.input_names, _output_names(graph))
+    return flow_of(graph.root, opening, graph.input_names, _output_names(graph))
 
 
 def _is_series(block: Block) -> bool:
@@ -74,9 +74,9 @@ def expanded(graph: Graph, stage: str | None) -> Figure:
     block = graph.root if stage is None else find_stage(graph, stage)
     require_drawable(stage or graph.name, block.layers, "in full")
     if stage is None:
-        flow = unfold(block, open_all, graph.input_names, _output_names(graph))
+        flow = flow_of(block, every_layer, graph.input_names, _output_names(graph))
     else:
-        flow = unfold(block, open_all, ("input",), ("output",))
+        flow = flow_of(block, every_layer, ("input",), ("output",))
     diagram = gather(flow, lambda i: [layer_row([flow[i]])], band=lambda s: _band(s, stage, block))
     return Figure(title(graph, stage), totals(block), diagram, [])
 
@@ -125,5 +125,6 @@ def require_drawable(name: str, count: int, how: str) -> None:
 
 def totals(block: Block) -> str:
     depths = Depth().walk(block, block.inputs[0])
-    depth = max(depths.get(tensor, 0) for tensor in block.outputs)
-    return f"depth {depth} · {short(block.params)} parameters · {short(block.macs)} MACs"
+    depth = whole_depth(max(depths.get(tensor, 0) for tensor in block.outputs))
+    macs = short(UNKNOWN if block.uncounted else block.macs)
+    return f"depth {depth} · {short(block.params)} parameters · {macs} MACs"

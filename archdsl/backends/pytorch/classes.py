@@ -8,11 +8,14 @@ from typing import NamedTuple
 from archdsl.backends.pytorch import helpers, loops, printing, steps
 from archdsl.backends.pytorch.names import GLOBALS, MODULE_ATTRIBUTES, Names, camel_case
 from archdsl.backends.pytorch.printing import INDENT
+from archdsl.backends.pytorch.sharing import ties
 from archdsl.backends.pytorch.shortcuts import padding_shortcut
 from archdsl.backends.pytorch.signature import ABSENT, Column, Signature
-from archdsl.ir.code import Call, Code, Operand, Text, Value, call
+from archdsl.diagnostics import ArchError
+from archdsl.ir.code import Call, Code, Constant, Operand, Text, call
 from archdsl.ir.graph import Block, Graph, Node
 from archdsl.ir.op import Op
+from archdsl.ir.wiring import Part, Wirings
 
 _IDENTITY = call("nn.Identity")
 _LOOP_VARIABLES = frozenset({"i", *(f"i{depth}" for depth in range(1, 101))})
@@ -20,24 +23,9 @@ _LOOP_VARIABLES = frozenset({"i", *(f"i{depth}" for depth in range(1, 101))})
 
 class _Instance(NamedTuple):
     block: Block
-    steps: list[steps.Step]
+    steps: list[steps.Statement]
     needs: list[Block]
     """The blocks inside it that are classes themselves."""
-
-
-def is_sequence(block: Block) -> bool:
-    """Whether a stage or a group is a straight line of modules, and so an nn.Sequential."""
-    if block.kind not in ("stage", "group"):
-        return False
-    tensors = block.inputs
-    for node in block.nodes:
-        op = node.target if isinstance(node.target, Op) else None
-        if node.inputs != tensors or len(tensors) > 1 or node.role == "label":
-            return False
-        if op and not op.module(*block.shapes_of(tensors)):
-            return False
-        tensors = node.outputs
-    return tensors == block.outputs and len(tensors) == 1
 
 
 class ClassWriter:
@@ -54,11 +42,13 @@ class ClassWriter:
     def write(self) -> list[str]:
         """The classes, each after those that it uses."""
         self._collect(self._graph.root)
+        wirings = Wirings()
         kinds: dict[Hashable, list[_Instance]] = {}
         for instance in self._instances.values():
             block = instance.block
             slots = tuple(steps.attributes(block).values())
-            key = (block.kind, block.name, slots, steps.wiring(block, instance.steps))
+            parts = [Part(printing.skeleton(s.code), s.inputs, s.outputs) for s in instance.steps]
+            key = (block.kind, block.name, slots, wirings.of(block.inputs, parts, block.outputs))
             kinds.setdefault(key, []).append(instance)
         waiting, texts = list(kinds.values()), []
         while waiting:
@@ -86,7 +76,7 @@ class ClassWriter:
             if isinstance(inner := node.target, Block) and not self._ready_made(node, inner):
                 if node.role == "shortcut":
                     self._shortcuts.add(inner)
-                yield from self._classes_inside(inner) if is_sequence(inner) else [inner]
+                yield from self._classes_inside(inner) if steps.is_sequence(inner) else [inner]
 
     def _ready_made(self, node: Node, block: Block) -> Code | None:
         if not block.layers and len(block.inputs) == len(block.outputs) == 1:
@@ -97,7 +87,8 @@ class ClassWriter:
         block = node.target
         if isinstance(block, Op):
             module = block.module(*holder.shapes_of(node.inputs))
-            assert module
+            if module is None:
+                raise ArchError(f"`{block.caption()}` has no PyTorch form")
             return module
         if known := self._ready_made(node, block) or self._constructors.get(block):
             return known
@@ -128,6 +119,8 @@ class ClassWriter:
             built = [self._constructor(b, n) for b, n in zip(blocks, column, strict=True)]
             reads_input = column[0].inputs[0] == first.inputs[0]
             body += _assignment(slot, built, signature, local, reads_input)
+        if is_root:
+            body += [f"{INDENT * 2}{line}" for line in ties(first)]
         forward = _shared_steps(
             group, signature, Names({*MODULE_ATTRIBUTES, *slots.values()}), body
         )
@@ -142,7 +135,7 @@ class ClassWriter:
                 Text(f"{parameter}: {_annotation((*values, *[default] * has_default))}{ending}")
             )
             for arguments, value in zip(passed, values, strict=True):
-                arguments.append(Value(parameter, value, has_default or position >= 2, default))
+                arguments.append(Constant(parameter, value, has_default or position >= 2, default))
         for block, arguments in zip(blocks, passed, strict=True):
             self._constructors[block] = Call(name, tuple(arguments))
 
@@ -152,7 +145,7 @@ class ClassWriter:
             text += [f"{INDENT * 2}super().__init__()", *body, ""]
         return "\n".join(text + self._forward(first, forward, is_root))
 
-    def _forward(self, block: Block, forward: list[steps.Step], is_root: bool) -> list[str]:
+    def _forward(self, block: Block, forward: list[steps.Statement], is_root: bool) -> list[str]:
         names = Names(self._globals)
         wanted = self._graph.input_names[1:] if is_root else ["other"] * (len(block.inputs) - 1)
         inputs = [names.take(name) for name in ("x", *wanted)]
@@ -220,8 +213,8 @@ def _with_tables_named(code: Code, slot: str, local: Names, depth: int, text: li
     """Moves long tuples into variables, whose lines are added to `text`."""
     named: dict[str, str] = {}
 
-    def name(leaf: Value | Operand) -> Code:
-        if not isinstance(leaf, Value) or not isinstance(leaf.value, tuple):
+    def name(leaf: Constant | Operand) -> Code:
+        if not isinstance(leaf, Constant) or not isinstance(leaf.value, tuple):
             return leaf
         if len(leaf.value) < loops.SHORTEST_TABLE:
             return leaf
@@ -236,7 +229,7 @@ def _with_tables_named(code: Code, slot: str, local: Names, depth: int, text: li
 
 def _shared_steps(
     group: list[_Instance], signature: Signature, attributes: Names, body: list[str]
-) -> list[steps.Step]:
+) -> list[steps.Statement]:
     """One `forward` for all. Constants that differ become attributes, set in `body`."""
     stored: dict[str, str] = {}
     shared = []

@@ -9,7 +9,7 @@ from math import lcm
 from typing import Any
 
 from archdsl.backends.pytorch import printing
-from archdsl.ir.code import Code, Text, Value
+from archdsl.ir.code import Code, Constant, Text
 
 SHORTEST_TABLE = 5
 _CLAUSE = "for {} in range({})"
@@ -68,20 +68,20 @@ def _loop(unit: Code, columns: list[Column], count: int) -> Code:
         else:
             parts.append(printing.in_place_of(value, _item(value.name, column, columns, i)))
     variable = Text("_" if all(map(_is_constant, columns)) else i)
-    clause = Text(_CLAUSE, (variable, Value("count", count)))
+    clause = Text(_CLAUSE, (variable, Constant("count", count)))
     return printing.unpacked_loop(printing.filled(unit, parts), clause)
 
 
 def _item(name: str, column: Column, columns: list[Column], i: str) -> Code:
     if progression := _progression(column):
         a, b, d = progression
-        parts = (Value(name, a), Value(f"{name}_step", abs(b)))
+        parts = (Constant(name, a), Constant(f"{name}_step", abs(b)))
         step = i if abs(b) == 1 else f"{{}} * {i}"
         line = Text(f"{{}} {'+-'[b < 0]} {step}", parts[: 1 + (step != i)], loose=True)
-        return line if d == 1 else Text("{} / {}", (line, Value("scale", d)), loose=True)
+        return line if d == 1 else Text("{} / {}", (line, Constant("scale", d)), loose=True)
     # Each unit takes the width of the one before, so one table serves both ends.
     for before, after in pairwise(columns):
         if before[1:] == after[:-1] and (column is before or column is after):
             index = i if column is before else f"{i} + 1"
-            return Text(f"{{}}[{index}]", (Value("widths", (*before, after[-1])),))
-    return Text(f"{{}}[{i}]", (Value(f"{name}s", column),))
+            return Text(f"{{}}[{index}]", (Constant("widths", (*before, after[-1])),))
+    return Text(f"{{}}[{i}]", (Constant(f"{name}s", column),))

@@ -6,7 +6,7 @@ import json
 import textwrap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from archdsl.ir.code import Call, Code, Constant, Operand, Text, Value
+from archdsl.ir.code import Call, Code, Constant, Data, Operand, Text
 
 WIDTH = 88
 INDENT = "    "
@@ -22,7 +22,7 @@ def unpacked_loop(item: Code, clause: Code) -> Code:
     return Text(_UNPACKED_LOOP, (item, clause))
 
 
-def in_place_of(value: Value, code: Code) -> Code:
+def in_place_of(value: Constant, code: Code) -> Code:
     """An expression, passed as the constant would have been."""
     return keyword(value.name, code) if value.keyword else code
 
@@ -33,14 +33,14 @@ def children(code: Code) -> tuple[Code, ...]:
     )
 
 
-def values(code: Code) -> Iterator[Value]:
-    if isinstance(code, Value):
+def values(code: Code) -> Iterator[Constant]:
+    if isinstance(code, Constant):
         yield code
     for child in children(code):
         yield from values(child)
 
 
-def replaced(code: Code, leaf: Callable[[Value | Operand], Code]) -> Code:
+def replaced(code: Code, leaf: Callable[[Constant | Operand], Code]) -> Code:
     """The tree with its leaves replaced, in the order in which `values` gives them."""
     if isinstance(code, Call):
         return Call(code.function, tuple([replaced(part, leaf) for part in code.arguments]))
@@ -52,12 +52,12 @@ def replaced(code: Code, leaf: Callable[[Value | Operand], Code]) -> Code:
 def filled(code: Code, parts: Sequence[Code]) -> Code:
     """The tree with these in place of its constants."""
     remaining = iter(parts)
-    return replaced(code, lambda leaf: next(remaining) if isinstance(leaf, Value) else leaf)
+    return replaced(code, lambda leaf: next(remaining) if isinstance(leaf, Constant) else leaf)
 
 
 def skeleton(code: Code) -> Hashable:
     """What trees share if they differ only in their constants."""
-    if isinstance(code, Value):
+    if isinstance(code, Constant):
         return (code.name, code.keyword, code.default)
     return (code[0], *map(skeleton, children(code)))
 
@@ -66,7 +66,7 @@ def same(a: object, b: object) -> bool:
     return a == b and type(a) is type(b)
 
 
-def literal(value: Constant) -> str:
+def literal(value: Data) -> str:
     if isinstance(value, tuple):
         return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
     return json.dumps(value) if isinstance(value, str) else repr(value).replace("e+", "e")
@@ -76,7 +76,7 @@ def _passed(call: Call) -> list[Code]:
     return [
         part
         for part in call.arguments
-        if not (isinstance(part, Value) and part.keyword and same(part.value, part.default))
+        if not (isinstance(part, Constant) and part.keyword and same(part.value, part.default))
     ]
 
 
@@ -86,7 +86,7 @@ def _brackets(call: Call) -> tuple[str, str]:
 
 def flat(code: Code) -> str:
     """The tree on one line."""
-    if isinstance(code, Value):
+    if isinstance(code, Constant):
         return f"{code.name}={literal(code.value)}" if code.keyword else literal(code.value)
     if isinstance(code, Call):
         opening, closing = _brackets(code)
@@ -120,7 +120,8 @@ def lines(code: Code, depth: int, before: str = "", after: str = "") -> list[str
     opening, closing = _brackets(code)
     inside = [margin + INDENT + ", ".join(map(flat, parts))]
     is_series = (
-        code.function == "[" or sum(not isinstance(p, Value) and "(" in flat(p) for p in parts) > 1
+        code.function == "["
+        or sum(not isinstance(p, Constant) and "(" in flat(p) for p in parts) > 1
     )
     if len(parts) == 1 and code.function != "[":
         inside = lines(parts[0], depth + 1)
@@ -129,7 +130,7 @@ def lines(code: Code, depth: int, before: str = "", after: str = "") -> list[str
     return [f"{margin}{before}{opening}", *inside, f"{margin}{closing}{after}"]
 
 
-def table_lines(name: str, items: tuple[Constant, ...], depth: int) -> list[str]:
+def table_lines(name: str, items: tuple[Data, ...], depth: int) -> list[str]:
     """A long tuple, packed; a formatter would give each item a line."""
     margin, text = INDENT * depth, ", ".join(map(literal, items))
     if len(whole := f"{margin}{name} = ({text})") <= WIDTH:

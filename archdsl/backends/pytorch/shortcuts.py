@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from archdsl.ir.code import Code, Value, call, option, pair
+from archdsl.ir.code import Code, Constant, call, option
 from archdsl.ir.graph import Block
 from archdsl.ir.ops.channels import PadChannels
-from archdsl.ir.ops.spatial import AvgPool, Subsample
+from archdsl.ir.ops.pools import AvgPool, Subsample
+from archdsl.ir.shapes import folded
 
 
 def padding_shortcut(block: Block) -> Code | None:
     """One `PaddedShortcut` for the block, if it is at most a subsampling and then a zero pad."""
-    if len(block.inputs) != 1 or len(block.outputs) != 1:
+    if len(block.inputs) != 1 or len(block.outputs) != 1 or len(block.shapes[0].sides) != 2:
         return None
     ops = [node.target for node in block.nodes]
-    stride, average, before = (1, 1), True, 0
+    stride: tuple[int, ...] = (1, 1)
+    average, before = True, 0
     match ops[:1]:
         case [Subsample(stride=stride)]:
             average = False
@@ -27,9 +29,9 @@ def padding_shortcut(block: Block) -> Code | None:
         return None
     return call(
         "PaddedShortcut",
-        Value("in_channels", block.shapes[block.inputs[0]][0]),
-        Value("out_channels", block.shapes[block.outputs[0]][0]),
-        option("stride", pair(stride), 1),
+        Constant("in_channels", block.shapes[block.inputs[0]].channels),
+        Constant("out_channels", block.shapes[block.outputs[0]].channels),
+        option("stride", folded(stride), 1),
         option("average", average, True),
         option("before", before, 0),
     )

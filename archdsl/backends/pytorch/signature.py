@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from archdsl.backends.pytorch import printing
 from archdsl.backends.pytorch.names import Names
-from archdsl.ir.code import Code, Text, Value
+from archdsl.ir.code import Code, Constant, Text
 from archdsl.ir.graph import Block
 
 ABSENT: Any = object()
@@ -37,8 +37,8 @@ class Signature:
         self._used: dict[str, str] = {}
         self._defaults: dict[str, Any] = {}
         self._widths: dict[Column, Formula] = {}
-        self._entry = tuple([block.shapes[block.inputs[0]][0] for block in instances])
-        self._exit = tuple([block.shapes[block.outputs[0]][0] for block in instances])
+        self._entry = tuple([block.shapes[block.inputs[0]].channels for block in instances])
+        self._exit = tuple([block.shapes[block.outputs[0]].channels for block in instances])
         if not fixed:
             self._known[_IN] = self._entry
             for name in instances[0].arguments:
@@ -50,7 +50,7 @@ class Signature:
                 if None not in column and name != _IN:
                     self._known[name] = column
 
-    def expression(self, value: Value, column: Column, reads_input: bool = False) -> Code:
+    def expression(self, value: Constant, column: Column, reads_input: bool = False) -> Code:
         """What to write for a constant: itself, or a formula of parameters."""
         present = [item for item in column if item is not ABSENT]
         constant = all(printing.same(item, present[0]) for item in present)
@@ -65,7 +65,7 @@ class Signature:
         return printing.in_place_of(value, self._code(formula))
 
     def _formula(
-        self, value: Value, column: Column, constant: bool, reads_input: bool
+        self, value: Constant, column: Column, constant: bool, reads_input: bool
     ) -> Formula | None:
         if value.name == _IN or (value.name == "groups" and value.value != 1):
             if reads_input and _agree(column, self._entry):

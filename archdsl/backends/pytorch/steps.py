@@ -16,13 +16,28 @@ from archdsl.ir.op import Op
 _NESTED_WIDTH = 64
 
 
-class Step(NamedTuple):
+class Statement(NamedTuple):
     """One expression. `Operand(i)` in it is the tensor `inputs[i]`. It computes `nodes`."""
 
     code: Code
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     nodes: tuple[Node, ...]
+
+
+def is_sequence(block: Block) -> bool:
+    """Whether a stage or a group is a straight line of modules, and so an nn.Sequential."""
+    if block.kind not in ("stage", "group"):
+        return False
+    tensors = block.inputs
+    for node in block.nodes:
+        op = node.target if isinstance(node.target, Op) else None
+        if node.inputs != tensors or len(tensors) > 1 or node.role == "label":
+            return False
+        if op and not op.module(*block.shapes_of(tensors)):
+            return False
+        tensors = node.outputs
+    return tensors == block.outputs and len(tensors) == 1
 
 
 def function_of(block: Block, node: Node) -> Code | None:
@@ -39,28 +54,18 @@ def attributes(block: Block) -> dict[str, str]:
     return {n.name: names.take(n.name) for n in block.nodes if function_of(block, n) is None}
 
 
-def plain_steps(block: Block) -> list[Step]:
+def plain_steps(block: Block) -> list[Statement]:
     """One step for each node."""
     modules = attributes(block)
     steps = []
     for node in block.nodes:
         operands = tuple(map(Operand, range(len(node.inputs))))
         code = function_of(block, node) or Call(f"self.{modules[node.name]}", operands)
-        steps.append(Step(code, node.inputs, node.outputs, (node,)))
+        steps.append(Statement(code, node.inputs, node.outputs, (node,)))
     return steps
 
 
-def wiring(block: Block, steps: Sequence[Step]) -> tuple[object, ...]:
-    """Equal for blocks whose `forward` is the same text but for its constants."""
-    order = {t: i for i, t in enumerate([*block.inputs, *(t for s in steps for t in s.outputs)])}
-    return (
-        len(block.inputs),
-        *[(printing.skeleton(s.code), len(s.outputs), *map(order.get, s.inputs)) for s in steps],
-        tuple(map(order.get, block.outputs)),
-    )
-
-
-def _joins(step: Step, following: Step) -> bool:
+def _joins(step: Statement, following: Statement) -> bool:
     """Whether a step reads well inside the next, as the spec's own line or as a residual's tail."""
     last, first = step.nodes[-1], following.nodes[0]
     if last.role == "shortcut":
@@ -76,7 +81,7 @@ def _joins(step: Step, following: Step) -> bool:
 
 def body_lines(
     block: Block,
-    steps: Sequence[Step],
+    steps: Sequence[Statement],
     inputs: Sequence[str],
     names: Names,
 ) -> list[str]:
@@ -103,6 +108,7 @@ def body_lines(
         passed_on = following is not None and uses[first] == 1 and first in following.inputs
         if (
             following
+            and len(step.outputs) == 1
             and passed_on
             and _joins(step, following)
             and len(printing.flat(code)) <= _NESTED_WIDTH
@@ -112,7 +118,9 @@ def body_lines(
         targets = []
         for tensor in step.outputs:
             label = _label(block, step, tensor) if not passed_on or tensor != first else None
-            if label:
+            if not uses[tensor]:
+                targets.append("_")
+            elif label:
                 targets.append(names.take(label))
             else:
                 targets.append(spare.pop() if spare else next(fresh))
@@ -127,7 +135,7 @@ def body_lines(
     return [*result, printing.INDENT * 2 + "return (", *items, printing.INDENT * 2 + ")"]
 
 
-def _label(block: Block, step: Step, tensor: int) -> str | None:
+def _label(block: Block, step: Statement, tensor: int) -> str | None:
     if len(step.outputs) == 1:
         return step.nodes[-1].name if step.nodes[-1].role == "label" else None
     return next((label for label, t in block.labels.items() if t == tensor), None)

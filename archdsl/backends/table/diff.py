@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from archdsl.analysis.diff import Diff, Stage
 from archdsl.analysis.summary import Totals
-from archdsl.analysis.units import short, short_bytes
+from archdsl.analysis.units import UNKNOWN, Unknown, short, short_bytes
 from archdsl.backends.table.model import Column, Record, Table, count
 from archdsl.backends.table.report import Report
 from archdsl.backends.table.summary import COUNTED, MACS_NOTE, figures_record, show_field
@@ -13,7 +13,9 @@ from archdsl.ir.shapes import show
 _FOLLOWS_NOTE = "follows: a width that its block derives from its input; not counted as a change."
 
 
-def signed(number: int) -> str:
+def signed(number: int | Unknown) -> str:
+    if number == UNKNOWN:
+        return number
     return f"{number:+,}" if number else ""
 
 
@@ -37,13 +39,19 @@ def _record(stage: Stage) -> Record:
     return record | {"changes": [f"{c.kind} {c.where}: {c.text}" for c in stage.changes]}
 
 
-def _costs(key: str, before: int, after: int) -> Record:
-    return {f"{key}_a": before, f"{key}_b": after, f"{key}_change": after - before}
+def _change(before: int | Unknown, after: int | Unknown) -> int | Unknown:
+    return UNKNOWN if before == UNKNOWN or after == UNKNOWN else after - before
+
+
+def _costs(key: str, before: int | Unknown, after: int | Unknown) -> Record:
+    return {f"{key}_a": before, f"{key}_b": after, f"{key}_change": _change(before, after)}
 
 
 def _total_notes(a: Totals, b: Totals) -> list[str]:
-    def growth(before: int, after: int) -> str:
-        share = f" ({after / before - 1:+.1%})" if before and before != after else ""
+    def growth(before: int | Unknown, after: int | Unknown) -> str:
+        share = ""
+        if before != UNKNOWN and after != UNKNOWN and before and before != after:
+            share = f" ({after / before - 1:+.1%})"
         return _from_to(short(before), short(after)) + share
 
     return [
@@ -62,7 +70,7 @@ def diff_report(diff: Diff, first: str, second: str) -> Report:
         "a": {"name": first, **figures_record(a)},
         "b": {"name": second, **figures_record(b)},
         "params_change": b.params - a.params,
-        "macs_change": b.macs - a.macs,
+        "macs_change": _change(a.macs, b.macs),
         "macs_counted": COUNTED,
         "changes": [change._asdict() | {"places": [*change.places]} for change in diff.changes],
         "rows": records,

@@ -38,4 +38,4 @@ def _shown(column: Column, values: list[Any]) -> list[str]:
 
 
 def count(key: str, title: str) -> Column:
-    return Column(key, title, "{:,}".format, right=True)
+    return Column(key, title, lambda n: n if isinstance(n, str) else f"{n:,}", right=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from archdsl.analysis.summary import Row, Summary, Totals
-from archdsl.analysis.units import short, short_bytes
+from archdsl.analysis.units import UNKNOWN, Unknown, short, short_bytes
 from archdsl.backends.table.model import Column, Record, Table, count
 from archdsl.backends.table.report import Report
-from archdsl.ir.shapes import show, show_pair
+from archdsl.ir.shapes import Stride, show, show_folded
 
 COUNTED = "multiply-adds for one sample in convolutions, linear layers and capsule votes"
 MACS_NOTE = f"MACs: {COUNTED}."
@@ -25,9 +25,19 @@ def show_shapes(shapes: Iterable[Sequence[int]]) -> str:
     return ", ".join([show(tuple(shape)) for shape in shapes])
 
 
+def _show_sides(sides: Stride | Unknown) -> str:
+    return sides if sides == UNKNOWN else show_folded(sides)
+
+
+def _as_list(sides: Stride | Unknown | None) -> list[int | float] | Unknown | None:
+    if not isinstance(sides, tuple):
+        return sides
+    return [side if isinstance(side, int) else float(side) for side in sides]
+
+
 def show_field(figures: Row | Totals) -> str | None:
     size = figures.receptive_field
-    return size and show_pair(size) + "*" * figures.gated
+    return _show_sides(size) + "*" * figures.gated if size else None
 
 
 def figures_record(figures: Row | Totals) -> Record:
@@ -35,10 +45,14 @@ def figures_record(figures: Row | Totals) -> Record:
         "params": figures.params,
         "macs": figures.macs,
         "depth": figures.depth,
-        "receptive_field": figures.receptive_field and list(figures.receptive_field),
+        "receptive_field": _as_list(figures.receptive_field),
         "gated": figures.gated,
         "activation_bytes": figures.memory,
     }
+
+
+def _share(part: int | Unknown, whole: int | Unknown) -> float | None:
+    return None if part == UNKNOWN or whole == UNKNOWN else part / max(whole, 1)
 
 
 def _percent(share: float) -> str:
@@ -52,10 +66,10 @@ def summary_report(summary: Summary) -> Report:
             "name": row.name,
             "content": row.content,
             "outputs": [list(shape) for shape in row.outputs],
-            "stride": row.stride and [s if isinstance(s, int) else float(s) for s in row.stride],
+            "stride": _as_list(row.stride),
             **figures_record(row),
-            "params_share": row.params / max(totals.params, 1),
-            "macs_share": row.macs / max(totals.macs, 1),
+            "params_share": _share(row.params, totals.params),
+            "macs_share": _share(row.macs, totals.macs),
         }
         for row in rows
     ]
@@ -67,7 +81,7 @@ def summary_report(summary: Summary) -> Report:
         Column("name", level.capitalize()),
         Column("content", "Content"),
         Column("outputs", "Output", show_shapes),
-        Column("stride", "Stride", show_pair, right=True),
+        Column("stride", "Stride", _show_sides, right=True),
         FIELD,
         DEPTH,
         count("params", "Params"),

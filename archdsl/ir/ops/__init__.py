@@ -1,6 +1,16 @@
 """Every operation. Importing this package fills `OPS`."""
 
 from archdsl.ir.op import OPS
-from archdsl.ir.ops import activations, capsules, channels, merges, norms, spatial, weighted
+from archdsl.ir.ops import activations, capsules, channels, merges, norms, pools, resizing, weighted
 
-__all__ = ["OPS", "activations", "capsules", "channels", "merges", "norms", "spatial", "weighted"]
+__all__ = [
+    "OPS",
+    "activations",
+    "capsules",
+    "channels",
+    "merges",
+    "norms",
+    "pools",
+    "resizing",
+    "weighted",
+]

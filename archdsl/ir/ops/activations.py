@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from archdsl.ir.code import Code, Text, Value, X, call, option
-from archdsl.ir.op import Op
+from archdsl.ir.code import Code, Constant, Text, X, call, option
+from archdsl.ir.op import Op, Saves, WeightShapes
 from archdsl.ir.options import Flag, Rate, Real
-from archdsl.ir.shapes import Shape, require_rank
+from archdsl.ir.shapes import Capsules, Map, Shape, Vector, require_kind
 
 
 class _Activation(Op):
@@ -13,23 +13,24 @@ class _Activation(Op):
     torch_class: ClassVar[str]
     torch_function: ClassVar[str]
 
-    def _arguments(self) -> tuple[Code, ...]:
+    def _arguments(self, shape: Shape) -> tuple[Code, ...]:
         return ()
 
     def caption(self) -> str:
         return self.torch_class
 
     def module(self, *inputs: Shape) -> Code:
-        return call(f"nn.{self.torch_class}", *self._arguments())
+        return call(f"nn.{self.torch_class}", *self._arguments(inputs[0]))
 
     def function(self, *inputs: Shape) -> Code:
-        return call(self.torch_function, X, *self._arguments())
+        return call(self.torch_function, X, *self._arguments(inputs[0]))
 
 
 class Relu(_Activation):
     """max(0, x)."""
 
     name, torch_class, torch_function = "relu", "ReLU", "F.relu"
+    keeps = "output"
 
 
 class Relu6(_Activation):
@@ -45,8 +46,8 @@ class LeakyRelu(_Activation):
 
     slope: Real = 0.01
 
-    def _arguments(self) -> tuple[Code, ...]:
-        return (Value("slope", self.slope),)
+    def _arguments(self, shape: Shape) -> tuple[Code, ...]:
+        return (Constant("slope", self.slope),)
 
 
 class Prelu(Op):
@@ -54,17 +55,20 @@ class Prelu(Op):
 
     name = "prelu"
     category = "activation"
+    takes = (Map, Vector, Capsules)
 
     shared: Flag = False
 
-    def params(self, *inputs: Shape) -> int:
-        return 1 if self.shared else inputs[0][0]
+    def weights(self, *inputs: Shape) -> WeightShapes:
+        return {"weight": (1 if self.shared else inputs[0].channels,)}
 
     def caption(self) -> str:
         return "PReLU"
 
     def module(self, *inputs: Shape) -> Code:
-        return call("nn.PReLU", *([] if self.shared else [Value("in_channels", inputs[0][0])]))
+        return call(
+            "nn.PReLU", *([] if self.shared else [Constant("in_channels", inputs[0].channels)])
+        )
 
 
 class Elu(_Activation):
@@ -119,21 +123,24 @@ class Tanh(_Activation):
     """The hyperbolic tangent."""
 
     name, torch_class, torch_function = "tanh", "Tanh", "torch.tanh"
+    keeps = "output"
 
 
 class Sigmoid(_Activation):
     """1/(1 + exp(−x))."""
 
     name, torch_class, torch_function = "sigmoid", "Sigmoid", "torch.sigmoid"
+    keeps = "output"
 
 
 class Softmax(_Activation):
     """Softmax over the channels. PyTorch's cross-entropy wants the values before it."""
 
     name, torch_class, torch_function = "softmax", "Softmax", "F.softmax"
+    keeps = "output"
 
-    def _arguments(self) -> tuple[Code, ...]:
-        return (option("dim", 1),)
+    def _arguments(self, shape: Shape) -> tuple[Code, ...]:
+        return (option("dim", shape.channel_dim),)
 
 
 class LogSoftmax(Softmax):
@@ -147,6 +154,7 @@ class Times(Op):
 
     name = "times"
     category = "shape"
+    keeps = "nothing"
 
     factor: Real
 
@@ -154,34 +162,45 @@ class Times(Op):
         return f"× {self.factor:g}"
 
     def function(self, *inputs: Shape) -> Code:
-        return Text("{} * {}", (X, Value("factor", self.factor)), loose=True)
+        return Text("{} * {}", (X, Constant("factor", self.factor)), loose=True)
 
 
-class Dropout(Op):
+class _Drop(Op):
+    category = "dropout"
+
+    p: Rate
+
+    def saves(self, *inputs: Shape) -> Saves:
+        return "nothing" if self.p else "view"
+
+
+class Dropout(_Drop):
     """In training, zeroes each value with probability `p` and scales the rest up.
 
     With `channels`, it zeroes whole channels of a map.
     """
 
     name = "dropout"
-    category = "dropout"
 
-    p: Rate
     channels: Flag = False
 
     def infer(self, *inputs: Shape) -> Shape:
         if self.channels:
-            require_rank(inputs[0], 3, "dropout(channels = true)")
+            require_kind(inputs[0], "dropout(channels = true)", Map)
         return inputs[0]
+
+    def scratch(self, *inputs: Shape) -> int:
+        return inputs[0].channels if self.channels else inputs[0].size
 
     def caption(self) -> str:
         return f"dropout {self.p:.3g}"
 
     def module(self, *inputs: Shape) -> Code:
-        return call("nn.Dropout2d" if self.channels else "nn.Dropout", Value("dropout", self.p))
+        kind = f"nn.Dropout{len(inputs[0].sides)}d" if self.channels else "nn.Dropout"
+        return call(kind, Constant("dropout", self.p))
 
 
-class DropPath(Op):
+class DropPath(_Drop):
     """Stochastic depth: in training, zeroes a whole branch with probability `p`.
 
     As in torchvision and timm, it draws for each sample and scales the survivors up. With
@@ -191,9 +210,7 @@ class DropPath(Op):
     """
 
     name = "drop_path"
-    category = "dropout"
 
-    p: Rate
     per_sample: Flag = True
     rescale: Flag = True
 
@@ -203,7 +220,7 @@ class DropPath(Op):
     def module(self, *inputs: Shape) -> Code:
         return call(
             "DropPath",
-            Value("drop", self.p),
+            Constant("drop", self.p),
             option("per_sample", self.per_sample, True),
             option("rescale", self.rescale, True),
         )

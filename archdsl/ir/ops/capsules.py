@@ -1,40 +1,41 @@
 """Capsule layers. Capsules have the shape count × size."""
 
-from math import prod
-
 from archdsl.diagnostics import Fault
-from archdsl.ir.code import Code, Operand, Text, Value, X, call, option
-from archdsl.ir.op import Op
+from archdsl.ir.code import Code, Constant, Operand, Text, X, call, option
+from archdsl.ir.op import Op, WeightShapes
 from archdsl.ir.ops.windows import require_groups
 from archdsl.ir.options import Count, Positive
-from archdsl.ir.shapes import Shape, require_rank, show
+from archdsl.ir.shapes import Capsules, Map, Shape, Vector, require_kind, show
 
 
-class Capsules(Op):
+class ToCapsules(Op):
     """Cuts a map into capsules, each of `size` neighbouring channels at one position."""
 
     name = "capsules"
     category = "capsule"
+    takes = (Map,)
+    keeps = "nothing"
 
     size: Count
 
     def infer(self, *inputs: Shape) -> Shape:
-        require_rank(inputs[0], 3, self.name)
-        require_groups(self.name, self.size, "size", input=inputs[0][0])
-        return (prod(inputs[0]) // self.size, self.size)
+        require_groups(self.name, self.size, "size", input=inputs[0].channels)
+        return Capsules((inputs[0].size // self.size, self.size))
 
     def caption(self) -> str:
         return f"capsules of {self.size}"
 
     def function(self, *inputs: Shape) -> Code:
-        return call("to_capsules", X, Value("size", self.size))
+        return call("to_capsules", X, Constant("size", self.size))
 
 
 class _OnCapsules(Op):
     category = "capsule"
 
     def infer(self, *inputs: Shape) -> Shape:
-        require_rank(inputs[0], 2, self.name)
+        """A map with one side is read as count × size."""
+        if len(inputs[0].sides) != 1:
+            require_kind(inputs[0], self.name, Capsules)
         return inputs[0]
 
 
@@ -42,6 +43,9 @@ class Squash(_OnCapsules):
     """Keeps each capsule's direction, and takes its length r to r²/(1 + r²)."""
 
     name = "squash"
+
+    def scratch(self, *inputs: Shape) -> int:
+        return 3 * inputs[0].channels
 
     def function(self, *inputs: Shape) -> Code:
         return call("squash", X)
@@ -63,16 +67,19 @@ class Routing(_OnCapsules):
 
     def infer(self, *inputs: Shape) -> Shape:
         super().infer(*inputs)
-        return (self.count, self.size)
+        return Capsules((self.count, self.size))
 
-    def params(self, *inputs: Shape) -> int:
-        return prod(inputs[0]) * self.count * self.size
+    def weights(self, *inputs: Shape) -> WeightShapes:
+        count, size = inputs[0]
+        return {"weight": (self.count, count, self.size, size)}
 
     def macs(self, *inputs: Shape) -> int:
         return self.params(*inputs)
 
-    def window(self, *inputs: Shape) -> None:
-        return None
+    def scratch(self, *inputs: Shape) -> int:
+        pairs, values = inputs[0].channels * self.count, self.count * self.size
+        votes = pairs * self.size if self.iterations > 1 else 0
+        return votes + self.iterations * (pairs + 2 * values + 3 * self.count) - values
 
     def caption(self) -> str:
         return f"routing, {self.count}×{self.size}, {self.iterations} iterations"
@@ -80,10 +87,10 @@ class Routing(_OnCapsules):
     def module(self, *inputs: Shape) -> Code:
         return call(
             "Routing",
-            Value("in_channels", inputs[0][0]),
-            Value("in_size", inputs[0][1]),
-            Value("out_channels", self.count),
-            Value("size", self.size),
+            Constant("in_channels", inputs[0].channels),
+            Constant("in_size", inputs[0].positions[0]),
+            Constant("out_channels", self.count),
+            Constant("size", self.size),
             option("iterations", self.iterations, 3),
             option("std", self.init, 0.01),
         )
@@ -93,9 +100,10 @@ class CapsuleLengths(_OnCapsules):
     """Each capsule's length, as a vector. These are class scores from 0 to 1, not logits."""
 
     name = "capsule_lengths"
+    keeps = "both"
 
     def infer(self, *inputs: Shape) -> Shape:
-        return super().infer(*inputs)[:1]
+        return Vector((super().infer(*inputs).channels,))
 
     def function(self, *inputs: Shape) -> Code:
         return call("torch.linalg.vector_norm", X, option("dim", -1))
@@ -109,11 +117,13 @@ class CapsuleMask(_OnCapsules):
 
     name = "capsule_mask"
     operands = ("keep",)
+    keeps = "factors"
 
     def infer(self, *inputs: Shape) -> Shape:
-        if inputs[1] != super().infer(*inputs)[:1]:
+        count = super().infer(*inputs).channels
+        if inputs[1] != Vector((count,)):
             raise Fault(
-                f"`keep` is {show(inputs[1])}, but there are {inputs[0][0]} capsules to choose from"
+                f"`keep` is {show(inputs[1])}, but there are {count} capsules to choose from"
             )
         return inputs[0]
 
@@ -126,10 +136,8 @@ class OneHotMax(Op):
 
     name = "one_hot_max"
     category = "capsule"
-
-    def infer(self, *inputs: Shape) -> Shape:
-        require_rank(inputs[0], 1, self.name)
-        return inputs[0]
+    takes = (Vector,)
+    keeps = "constant"
 
     def function(self, *inputs: Shape) -> Code:
         return call("one_hot", Text("{}.argmax(1)", (X,)), X)

@@ -1,13 +1,16 @@
 """Operations that rearrange values without arithmetic."""
 
+from collections.abc import Sequence
 from math import prod
+from typing import ClassVar
 
 from archdsl.diagnostics import Fault
-from archdsl.ir.code import Code, Text, Value, X, call, option
-from archdsl.ir.op import Op
+from archdsl.ir.code import Code, Constant, Text, X, call, option
+from archdsl.ir.op import Op, Saves
 from archdsl.ir.ops.windows import require_groups
-from archdsl.ir.options import Count, Offset, Sides
-from archdsl.ir.shapes import Shape, require_rank, show
+from archdsl.ir.options import Count, Offset, WrittenShape
+from archdsl.ir.reach import Reads
+from archdsl.ir.shapes import Capsules, Map, Shape, Vector, show, written
 
 
 class Flatten(Op):
@@ -15,12 +18,10 @@ class Flatten(Op):
 
     name = "flatten"
     category = "shape"
+    keeps = "view"
 
     def infer(self, *inputs: Shape) -> Shape:
-        return (prod(inputs[0]),)
-
-    def window(self, *inputs: Shape) -> None:
-        return None
+        return Vector((inputs[0].size,))
 
     def module(self, *inputs: Shape) -> Code:
         return call("nn.Flatten")
@@ -34,26 +35,27 @@ class Reshape(Op):
 
     name = "reshape"
     category = "shape"
+    keeps = "view"
 
-    shape: Sides
+    shape: WrittenShape
 
     def infer(self, *inputs: Shape) -> Shape:
-        if prod(inputs[0]) != prod(self.shape):
+        if inputs[0].size != prod(self.shape):
             raise Fault(
-                f"`reshape` gets {prod(inputs[0])} values ({show(inputs[0])}), "
+                f"`reshape` gets {inputs[0].size} values ({show(inputs[0])}), "
                 f"but the shape {show(self.shape)} holds {prod(self.shape)}"
             )
-        return self.shape
+        return written(self.shape)
 
-    def window(self, *inputs: Shape) -> None:
-        return None
+    def reads(self, inputs: Sequence[Shape]) -> Reads:
+        return "all"
 
     def caption(self) -> str:
         return f"reshape to {show(self.shape)}"
 
     def function(self, *inputs: Shape) -> Code:
         # A bare reshape(-1, ...) would change the batch size on an input of the wrong size.
-        return Text("{}.flatten(1).unflatten(1, {})", (X, Value("shape", self.shape)))
+        return Text("{}.flatten(1).unflatten(1, {})", (X, Constant("shape", self.shape)))
 
 
 class PadChannels(Op):
@@ -61,35 +63,36 @@ class PadChannels(Op):
 
     name = "pad_channels"
     category = "shape"
+    takes = (Map,)
+    keeps = "nothing"
 
     width: Count
     before: Offset = 0
 
     def infer(self, *inputs: Shape) -> Shape:
-        require_rank(inputs[0], 3, self.name)
-        if self.width < inputs[0][0]:
+        if self.width < inputs[0].channels:
             raise Fault(
-                f"zeros cannot narrow {inputs[0][0]} channels to {self.width}",
+                f"zeros cannot narrow {inputs[0].channels} channels to {self.width}",
                 "a narrowing block needs a projection, such as `shortcut = B`",
             )
         if self.after(*inputs) < 0:
             raise Fault(
-                f"{self.before} zeros and {inputs[0][0]} channels are more than {self.width}"
+                f"{self.before} zeros and {inputs[0].channels} channels are more than {self.width}"
             )
-        return (self.width, *inputs[0][1:])
+        return inputs[0].with_channels(self.width)
 
     def after(self, *inputs: Shape) -> int:
-        return self.width - inputs[0][0] - self.before
+        return self.width - inputs[0].channels - self.before
 
     def is_identity(self, *inputs: Shape) -> bool:
-        return self.width == inputs[0][0]
+        return self.width == inputs[0].channels
 
     def caption(self) -> str:
         return f"zero-pad to {self.width}"
 
     def function(self, *inputs: Shape) -> Code:
-        zeros = (Value("zeros_before", self.before), Value("zeros", self.after(*inputs)))
-        return call("F.pad", X, Text("(0, 0, 0, 0, {}, {})", zeros))
+        zeros = (Constant("zeros_before", self.before), Constant("zeros", self.after(*inputs)))
+        return call("F.pad", X, Text(f"({'0, 0, ' * len(inputs[0].sides)}{{}}, {{}})", zeros))
 
 
 class ChannelSlice(Op):
@@ -97,25 +100,27 @@ class ChannelSlice(Op):
 
     name = "channel_slice"
     category = "shape"
+    keeps = "view"
 
     start: Offset
     stop: Count
 
     def infer(self, *inputs: Shape) -> Shape:
-        if not self.start < self.stop <= inputs[0][0]:
+        if not self.start < self.stop <= inputs[0].channels:
             raise Fault(
                 f"`{self.name}` cannot take channels {self.start} to {self.stop} "
                 f"of {show(inputs[0])}",
-                f"it needs start < stop <= {inputs[0][0]}",
+                f"it needs start < stop <= {inputs[0].channels}",
             )
-        return (self.stop - self.start, *inputs[0][1:])
+        return inputs[0].with_channels(self.stop - self.start)
 
     def caption(self) -> str:
         return f"channels {self.start}:{self.stop}"
 
     def function(self, *inputs: Shape) -> Code:
-        length = Value("length", self.stop - self.start)
-        return Text("{}.narrow(1, {}, {})", (X, Value("start", self.start), length))
+        length = Constant("length", self.stop - self.start)
+        dim = Constant("dim", inputs[0].channel_dim)
+        return Text("{}.narrow({}, {}, {})", (X, dim, Constant("start", self.start), length))
 
 
 class ChannelShuffle(Op):
@@ -123,11 +128,13 @@ class ChannelShuffle(Op):
 
     name = "channel_shuffle"
     category = "shape"
+    takes = (Map, Vector, Capsules)
+    keeps = "nothing"
 
     groups: Count
 
     def infer(self, *inputs: Shape) -> Shape:
-        require_groups(self.name, self.groups, input=inputs[0][0])
+        require_groups(self.name, self.groups, input=inputs[0].channels)
         return inputs[0]
 
     def function(self, *inputs: Shape) -> Code:
@@ -139,18 +146,20 @@ class ChannelMean(Op):
 
     name = "channel_mean"
     category = "pool"
+    keeps: ClassVar[Saves] = "nothing"
 
     def infer(self, *inputs: Shape) -> Shape:
-        return (1, *inputs[0][1:])
+        return inputs[0].with_channels(1)
 
     def function(self, *inputs: Shape) -> Code:
-        return Text("{}.mean(1, keepdim=True)", (X,))
+        return Text("{}.mean({}, keepdim=True)", (X, Constant("dim", inputs[0].channel_dim)))
 
 
 class ChannelMax(ChannelMean):
     """The largest value over the channels, as one channel."""
 
     name = "channel_max"
+    keeps = "both"
 
     def function(self, *inputs: Shape) -> Code:
-        return Text("{}.amax(1, keepdim=True)", (X,))
+        return Text("{}.amax({}, keepdim=True)", (X, Constant("dim", inputs[0].channel_dim)))

@@ -1,18 +1,27 @@
 """Operations that join tensors."""
 
-from math import prod
+from collections.abc import Sequence
 
 from archdsl.diagnostics import Fault, Note
 from archdsl.ir.code import Call, Code, Operand, Text, X, call, option
 from archdsl.ir.op import Op
-from archdsl.ir.shapes import MisalignedFault, Shape, show
+from archdsl.ir.shapes import Map, MisalignedFault, Shape, is_unit, show
 
 
 def _mismatch(message: str, hint: str, inputs: tuple[Shape, ...]) -> Fault:
     notes = [Note(f"branch {i} gives {show(shape)}") for i, shape in enumerate(inputs, 1)]
-    if all(len(shape) == 3 for shape in inputs) and len({shape[1:] for shape in inputs}) > 1:
+    if all(shape.sides for shape in inputs) and len({shape.sides for shape in inputs}) > 1:
         return MisalignedFault(message, "check each branch's strides and padding", notes=notes)
     return Fault(message, hint, notes=notes)
+
+
+def _aligned(inputs: tuple[Shape, ...]) -> bool:
+    """Whether the tensors differ at most in their channels."""
+    first = inputs[0]
+    return all(
+        shape.channel_dim == first.channel_dim and shape.positions == first.positions
+        for shape in inputs[1:]
+    )
 
 
 def _operands(inputs: tuple[Shape, ...]) -> tuple[Code, ...]:
@@ -25,9 +34,10 @@ class Add(Op):
     name = "add"
     category = "merge"
     branches = (2, None)
+    commutes, sign, keeps = True, "+", "nothing"
 
     def infer(self, *inputs: Shape) -> Shape:
-        if len(set(inputs)) > 1:
+        if not _aligned(inputs) or any(s.channels != inputs[0].channels for s in inputs[1:]):
             hint = "a 1×1 `conv` or `pad_channels` changes a branch's channels"
             raise _mismatch("`add` needs branches of one shape", hint, inputs)
         return inputs[0]
@@ -44,18 +54,19 @@ class Concat(Op):
     name = "concat"
     category = "merge"
     branches = (1, None)
+    keeps = "nothing"
 
     def infer(self, *inputs: Shape) -> Shape:
-        if len({shape[1:] for shape in inputs}) > 1:
+        if not _aligned(inputs):
             message = "`concat` needs branches that differ only in their channels"
             raise _mismatch(message, "`flatten` turns any branch into a vector", inputs)
-        return (sum(shape[0] for shape in inputs), *inputs[0][1:])
+        return inputs[0].with_channels(sum([shape.channels for shape in inputs]))
 
     def is_identity(self, *inputs: Shape) -> bool:
         return len(inputs) == 1
 
     def function(self, *inputs: Shape) -> Code:
-        return call("torch.cat", Call("[", _operands(inputs)), option("dim", 1))
+        return call("torch.cat", Call("[", _operands(inputs)), option("dim", inputs[0].channel_dim))
 
 
 class Mul(Op):
@@ -64,22 +75,27 @@ class Mul(Op):
     name = "mul"
     category = "merge"
     branches = (2, 2)
+    commutes, sign, keeps = True, "×", "factors"
 
     def carrier(self, *inputs: Shape) -> int:
-        return int(prod(inputs[1]) > prod(inputs[0]))
+        return int(inputs[1].size > inputs[0].size)
+
+    def is_gate(self, port: int, inputs: Sequence[Shape]) -> bool:
+        carrier, shape = self.carrier(*inputs), inputs[port]
+        pooled = bool(shape.sides) and is_unit(shape.sides)
+        return port != carrier and (pooled or shape != inputs[carrier])
 
     def infer(self, *inputs: Shape) -> Shape:
         full = inputs[self.carrier(*inputs)]
-        allowed = [full, (full[0], 1, 1), (1, *full[1:])] if len(full) == 3 else [full]
+        pooled = Map.of(full.channels, [1] * len(full.positions))
+        allowed = [full, pooled, full.with_channels(1)] if full.sides else [full]
         if any(shape not in allowed for shape in inputs):
             message = "`mul` needs branches of one shape, or a map and its gate"
-            hint = f"a gate for {show(full)} is {show((full[0], 1, 1)[: len(full)])}"
+            hint = f"a gate for {show(full)} is {show(pooled)}"
             fault = _mismatch(message, hint, inputs)
-            raise (
-                Fault(message, hint, notes=fault.notes)
-                if (1, 1) in (s[1:] for s in inputs)
-                else fault
-            )
+            if any(shape.sides and is_unit(shape.sides) for shape in inputs):
+                raise Fault(message, hint, notes=fault.notes)
+            raise fault
         return full
 
     def function(self, *inputs: Shape) -> Code:
@@ -92,6 +108,8 @@ class Fallback(Op):
     hidden = True
     name = "fallback"
     category = "merge"
+    takes = (Shape,)
+    keeps = "view"
 
     def infer(self, *inputs: Shape) -> Shape:
         if inputs[0] != inputs[1]:

@@ -1,23 +1,29 @@
 """Normalisation and per-channel scaling."""
 
-from archdsl.ir.code import Code, Value, call, option
-from archdsl.ir.op import Op
+from collections.abc import Sequence
+from math import prod
+from typing import ClassVar
+
+from archdsl.ir.code import Code, Constant, call, option
+from archdsl.ir.op import Op, WeightShapes
 from archdsl.ir.ops.windows import require_groups
 from archdsl.ir.options import Count, Epsilon, Flag, Positive, Real, Share
-from archdsl.ir.shapes import Shape, VanishedFault, require_rank, show
+from archdsl.ir.reach import Reads
+from archdsl.ir.shapes import Capsules, Map, Shape, Tokens, VanishedFault, Vector, is_unit, show
 
 
 class _Affine(Op):
     """A norm with a trainable scale and shift for each channel."""
 
     category = "norm"
+    takes: ClassVar[tuple[type[Shape], ...]] = (Map, Vector, Capsules)
 
-    def params(self, *inputs: Shape) -> int:
-        return 2 * inputs[0][0]
+    def weights(self, *inputs: Shape) -> WeightShapes:
+        return dict.fromkeys(("weight", "bias"), (inputs[0].channels,))
 
     def _built(self, init: float, kind: str, *arguments: Code) -> Code:
         layer = call(kind, *arguments)
-        return layer if init == 1 else call("scale_init", layer, Value("scale", init))
+        return layer if init == 1 else call("scale_init", layer, Constant("scale", init))
 
 
 class BatchNorm(_Affine):
@@ -33,14 +39,23 @@ class BatchNorm(_Affine):
     momentum: Share = 0.1
     init: Real = 1.0
 
+    def warning(self, shape: Shape) -> tuple[str, str] | None:
+        if not shape.sides or not is_unit(shape.sides):
+            return None
+        return (
+            f"batch norm on a {show(shape.sides)} map sees only one value a sample",
+            "it cannot train on a batch of one; use a larger input or fewer strides, "
+            "or `flatten` first if you mean it",
+        )
+
     def caption(self) -> str:
         return "BN"
 
     def module(self, *inputs: Shape) -> Code:
         return self._built(
             self.init,
-            "nn.BatchNorm2d" if len(inputs[0]) == 3 else "nn.BatchNorm1d",
-            Value("in_channels", inputs[0][0]),
+            f"nn.BatchNorm{len(inputs[0].sides) or 1}d",
+            Constant("in_channels", inputs[0].channels),
             option("eps", self.eps, 1e-5),
             option("momentum", self.momentum, 0.1),
         )
@@ -56,14 +71,23 @@ class GroupNorm(_Affine):
     init: Real = 1.0
 
     def infer(self, *inputs: Shape) -> Shape:
-        require_groups(self.name, self.groups, input=inputs[0][0])
+        require_groups(self.name, self.groups, input=inputs[0].channels)
         return inputs[0]
+
+    def reads(self, inputs: Sequence[Shape]) -> Reads:
+        return "statistics"
+
+    def scratch(self, *inputs: Shape) -> int:
+        return 2 * self.groups
 
     def caption(self) -> str:
         return "GN"
 
     def module(self, *inputs: Shape) -> Code:
-        groups, channels = Value("groups", self.groups), Value("in_channels", inputs[0][0])
+        groups, channels = (
+            Constant("groups", self.groups),
+            Constant("in_channels", inputs[0].channels),
+        )
         return self._built(
             self.init, "nn.GroupNorm", groups, channels, option("eps", self.eps, 1e-5)
         )
@@ -73,21 +97,20 @@ class LayerNorm(_Affine):
     """Normalises a vector, or a map's channels at each position. The scale starts at `init`."""
 
     name = "layer_norm"
+    takes = (Map, Vector, Tokens)
 
     eps: Epsilon = 1e-5
     init: Real = 1.0
 
-    def infer(self, *inputs: Shape) -> Shape:
-        if len(inputs[0]) != 1:
-            require_rank(inputs[0], 3, self.name)
-        return inputs[0]
+    def scratch(self, *inputs: Shape) -> int:
+        return 2 * prod(inputs[0].positions)
 
     def caption(self) -> str:
         return "LN"
 
     def module(self, *inputs: Shape) -> Code:
-        kind = "LayerNorm2d" if len(inputs[0]) == 3 else "nn.LayerNorm"
-        channels = Value("in_channels", inputs[0][0])
+        kind = f"LayerNorm{len(inputs[0].sides)}d" if inputs[0].sides else "nn.LayerNorm"
+        channels = Constant("in_channels", inputs[0].channels)
         return self._built(self.init, kind, channels, option("eps", self.eps, 1e-5))
 
 
@@ -95,22 +118,28 @@ class InstanceNorm(_Affine):
     """Normalises each channel of each sample. With `affine`, the scale starts at `init`."""
 
     name = "instance_norm"
+    takes = (Map,)
 
     eps: Epsilon = 1e-5
     affine: Flag = True
     init: Real = 1.0
 
     def infer(self, *inputs: Shape) -> Shape:
-        require_rank(inputs[0], 3, self.name)
-        if inputs[0][1:] == (1, 1):
+        if prod(inputs[0].sides) == 1:
             raise VanishedFault(
                 f"`{self.name}` needs more than one position, but gets {show(inputs[0])}",
                 "use a larger input, or `layer_norm`",
             )
         return inputs[0]
 
-    def params(self, *inputs: Shape) -> int:
-        return super().params(*inputs) * self.affine
+    def weights(self, *inputs: Shape) -> WeightShapes:
+        return super().weights(*inputs) if self.affine else {}
+
+    def reads(self, inputs: Sequence[Shape]) -> Reads:
+        return "statistics"
+
+    def scratch(self, *inputs: Shape) -> int:
+        return (2 + self.affine) * inputs[0].channels
 
     def caption(self) -> str:
         return "IN"
@@ -118,8 +147,8 @@ class InstanceNorm(_Affine):
     def module(self, *inputs: Shape) -> Code:
         return self._built(
             self.init if self.affine else 1,
-            "nn.InstanceNorm2d",
-            Value("in_channels", inputs[0][0]),
+            f"nn.InstanceNorm{len(inputs[0].sides)}d",
+            Constant("in_channels", inputs[0].channels),
             option("eps", self.eps, 1e-5),
             option("affine", self.affine, False),
         )
@@ -130,15 +159,16 @@ class LocalResponseNorm(Op):
 
     name = "lrn"
     category = "norm"
+    takes = (Map,)
 
     size: Count = 5
     alpha: Positive = 1e-4
     beta: Positive = 0.75
     k: Positive = 1.0
 
-    def infer(self, *inputs: Shape) -> Shape:
-        require_rank(inputs[0], 3, self.name)
-        return inputs[0]
+    def scratch(self, *inputs: Shape) -> int:
+        padded = inputs[0].with_channels(inputs[0].channels + self.size - 1)
+        return 2 * inputs[0].size + padded.size
 
     def caption(self) -> str:
         return "LRN"
@@ -146,7 +176,7 @@ class LocalResponseNorm(Op):
     def module(self, *inputs: Shape) -> Code:
         return call(
             "nn.LocalResponseNorm",
-            Value("size", self.size),
+            Constant("size", self.size),
             option("alpha", self.alpha, 1e-4),
             option("beta", self.beta, 0.75),
             option("k", self.k, 1.0),
@@ -161,8 +191,8 @@ class ChannelScale(Op):
 
     init: Real = 1.0
 
-    def params(self, *inputs: Shape) -> int:
-        return inputs[0][0]
+    def weights(self, *inputs: Shape) -> WeightShapes:
+        return {"weight": (inputs[0].channels,)}
 
     def caption(self) -> str:
         return "scale"
@@ -170,7 +200,7 @@ class ChannelScale(Op):
     def module(self, *inputs: Shape) -> Code:
         return call(
             "ChannelScale",
-            Value("in_channels", inputs[0][0]),
+            Constant("in_channels", inputs[0].channels),
             option("init", self.init, 1.0),
-            option("spatial_dims", len(inputs[0]) - 1, 2),
+            option("spatial_dims", len(inputs[0]) - inputs[0].channel_dim, 2),
         )

@@ -1,14 +1,28 @@
 """Convolutions and linear layers."""
 
-from fractions import Fraction
+from collections.abc import Sequence
+from functools import partial
 from math import prod
 
 from archdsl.diagnostics import Fault
-from archdsl.ir.code import Code, Value, call, option, pair
-from archdsl.ir.op import Op
-from archdsl.ir.ops.windows import require_groups, slide, total_padding
-from archdsl.ir.options import Count, Flag, Init, Margin, Padding, Pair
-from archdsl.ir.shapes import Shape, Stride, VanishedFault, require_rank, show, show_pair
+from archdsl.ir.code import Code, Constant, call, option
+from archdsl.ir.op import Op, Saves, WeightShapes
+from archdsl.ir.ops.windows import Sides, Sliding, require_groups
+from archdsl.ir.options import Count, Flag, Init, Margin, Padding, PerSide
+from archdsl.ir.reach import Reads, sampled
+from archdsl.ir.shapes import (
+    Map,
+    Shape,
+    Stride,
+    Tokens,
+    VanishedFault,
+    Vector,
+    folded,
+    is_unit,
+    ratio,
+    show,
+    show_folded,
+)
 
 
 def _initialised(layer: Code, init: Init) -> Code:
@@ -19,8 +33,12 @@ def _initialised(layer: Code, init: Init) -> Code:
     return call("normal_init", layer, option("std", init))
 
 
-class Conv(Op):
-    """A 2-D convolution to `width` channels.
+def _with_bias(weight: tuple[int, ...], width: int, bias: bool) -> WeightShapes:
+    return {"weight": weight, "bias": (width,)} if bias else {"weight": weight}
+
+
+class Conv(Sliding):
+    """A convolution to `width` channels.
 
     `same` pads dilation·(kernel − 1)/2 on each side, at any stride. With an even kernel it puts
     the odd zero at the end, and needs stride 1. `init` is `he` (normal, by fan-out), `he_fan_in`,
@@ -31,57 +49,63 @@ class Conv(Op):
     category = "conv"
 
     width: Count
-    kernel: Pair
-    stride: Pair = (1, 1)
+    kernel: PerSide
+    stride: PerSide = (1,)
     padding: Padding = "same"
     groups: Count = 1
-    dilation: Pair = (1, 1)
+    dilation: PerSide = (1,)
     bias: Flag = True
     init: Init = "he"
 
-    def window(self, *inputs: Shape) -> tuple[int, int]:
-        (rows, columns), (down, across) = self.kernel, self.dilation
-        return (down * (rows - 1) + 1, across * (columns - 1) + 1)
+    def window(self) -> Sides:
+        return tuple([d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True)])
 
-    def zeros(self) -> tuple[int, int]:
-        """Padding along rows and along columns, both ends together."""
-        return total_padding(self.padding, self.window(), self.stride)
+    def moves(self) -> tuple[Sides, Padding]:
+        return self.stride, self.padding
 
     def infer(self, *inputs: Shape) -> Shape:
-        require_rank(inputs[0], 3, self.name)
-        require_groups(self.name, self.groups, input=inputs[0][0], output=self.width)
-        return (self.width, *slide(self.name, inputs[0], self.window(), self.stride, self.zeros()))
+        require_groups(self.name, self.groups, input=inputs[0].channels, output=self.width)
+        return Map.of(self.width, self.slide(inputs[0]))
 
-    def _weights(self, channels: int) -> int:
-        return self.width * channels // self.groups * prod(self.kernel)
-
-    def params(self, *inputs: Shape) -> int:
-        return self._weights(inputs[0][0]) + self.width * self.bias
+    def weights(self, *inputs: Shape) -> WeightShapes:
+        weight = (self.width, inputs[0].channels // self.groups, *self.kernel)
+        return _with_bias(weight, self.width, self.bias)
 
     def macs(self, *inputs: Shape) -> int:
-        return self._weights(inputs[0][0]) * prod(self.infer(*inputs)[1:])
+        return prod(self.weights(*inputs)["weight"]) * prod(self.slide(inputs[0]))
 
-    def step(self, *inputs: Shape) -> Stride:
-        return self.stride
+    def _is_uneven(self) -> bool:
+        return any(zeros % 2 for zeros in self.zeros())
+
+    def saves(self, *inputs: Shape) -> Saves:
+        return "nothing" if self._is_uneven() else "input"
+
+    def scratch(self, *inputs: Shape) -> int:
+        """Uneven padding makes a padded copy, which is kept in place of the input."""
+        sides = [side + z % 2 for side, z in zip(inputs[0].sides, self.zeros(), strict=True)]
+        return inputs[0].channels * prod(sides) * self._is_uneven()
+
+    def is_depthwise(self, *inputs: Shape) -> bool:
+        return 1 < self.groups == inputs[0].channels
 
     def caption(self) -> str:
         parts = [f"{show(self.kernel)} conv", str(self.width)]
-        parts += [f"/{show_pair(self.stride)}"] * (self.stride != (1, 1))
+        parts += [f"/{show_folded(self.stride)}"] * (not is_unit(self.stride))
         parts += [f"{self.groups} groups"] * (self.groups != 1)
-        parts += [f"dilation {show_pair(self.dilation)}"] * (self.dilation != (1, 1))
+        parts += [f"dilation {show_folded(self.dilation)}"] * (not is_unit(self.dilation))
         return ", ".join(parts)
 
     def module(self, *inputs: Shape) -> Code:
-        rows, columns = self.zeros()
-        padding = "same" if rows % 2 or columns % 2 else pair((rows // 2, columns // 2))
+        zeros = self.zeros()
+        padding = "same" if self._is_uneven() else folded(tuple([z // 2 for z in zeros]))
         layer = call(
-            "nn.Conv2d",
-            Value("in_channels", inputs[0][0]),
-            Value("out_channels", self.width),
-            Value("kernel_size", pair(self.kernel)),
-            option("stride", pair(self.stride), 1),
+            f"nn.Conv{len(zeros)}d",
+            Constant("in_channels", inputs[0].channels),
+            Constant("out_channels", self.width),
+            Constant("kernel_size", folded(self.kernel)),
+            option("stride", folded(self.stride), 1),
             option("padding", padding, 0),
-            option("dilation", pair(self.dilation), 1),
+            option("dilation", folded(self.dilation), 1),
             option("groups", self.groups, 1),
             option("bias", self.bias, True),
         )
@@ -97,58 +121,66 @@ class ConvTranspose(Op):
 
     name = "conv_transpose"
     category = "conv"
+    takes = (Map,)
 
     width: Count
-    kernel: Pair
-    stride: Pair = (1, 1)
-    padding: Margin = (0, 0)
-    output_padding: Margin = (0, 0)
+    kernel: PerSide
+    stride: PerSide = (1,)
+    padding: Margin = (0,)
+    output_padding: Margin = (0,)
     groups: Count = 1
     bias: Flag = True
     init: Init = "he"
 
     def infer(self, *inputs: Shape) -> Shape:
-        require_rank(inputs[0], 3, self.name)
-        require_groups(self.name, self.groups, input=inputs[0][0], output=self.width)
+        require_groups(self.name, self.groups, input=inputs[0].channels, output=self.width)
         if any(extra >= step for extra, step in zip(self.output_padding, self.stride, strict=True)):
             raise Fault(
-                f"`output_padding` is {show_pair(self.output_padding)}, "
-                f"but must be below the stride of {show_pair(self.stride)}"
+                f"`output_padding` is {show_folded(self.output_padding)}, "
+                f"but must be below the stride of {show_folded(self.stride)}"
             )
         sides = [
             (size - 1) * self.stride[i] - 2 * self.padding[i] + self.kernel[i] + extra
-            for i, (size, extra) in enumerate(zip(inputs[0][1:], self.output_padding, strict=True))
+            for i, (size, extra) in enumerate(
+                zip(inputs[0].sides, self.output_padding, strict=True)
+            )
         ]
-        if min(sides) < 1:
+        if any(side < 1 for side in sides):
             raise VanishedFault(
                 f"`{self.name}` leaves nothing of a {show(inputs[0])} map", "use less padding"
             )
-        return (self.width, *sides)
+        return Map.of(self.width, sides)
 
-    def params(self, *inputs: Shape) -> int:
-        return self.macs((inputs[0][0], 1, 1)) + self.width * self.bias
+    def weights(self, *inputs: Shape) -> WeightShapes:
+        weight = (inputs[0].channels, self.width // self.groups, *self.kernel)
+        return _with_bias(weight, self.width, self.bias)
 
     def macs(self, *inputs: Shape) -> int:
-        return prod(inputs[0]) * self.width // self.groups * prod(self.kernel)
+        return prod(self.weights(*inputs)["weight"]) * prod(inputs[0].sides)
 
     def step(self, *inputs: Shape) -> Stride:
-        return (Fraction(1, self.stride[0]), Fraction(1, self.stride[1]))
+        return tuple([ratio(1, step) for step in self.stride])
 
-    def window(self, *inputs: Shape) -> tuple[int, int]:
-        return (-(-self.kernel[0] // self.stride[0]), -(-self.kernel[1] // self.stride[1]))
+    def reads(self, inputs: Sequence[Shape]) -> Reads:
+        def at(kernel: int, stride: int, zeros: int, position: int) -> tuple[int, int]:
+            last = (position + zeros) // stride
+            return min((position + zeros - kernel) // stride + 1, last), last
+
+        sides = zip(self.kernel, self.stride, self.padding, strict=True)
+        return tuple([sampled(side[1], 1, partial(at, *side)) for side in sides])
 
     def caption(self) -> str:
-        return f"{show(self.kernel)} up-conv, {self.width}, ×{show_pair(self.stride)}"
+        return f"{show(self.kernel)} up-conv, {self.width}, ×{show_folded(self.stride)}"
 
     def module(self, *inputs: Shape) -> Code:
         layer = call(
-            "nn.ConvTranspose2d",
-            Value("in_channels", inputs[0][0]),
-            Value("out_channels", self.width),
-            Value("kernel_size", pair(self.kernel)),
-            option("stride", pair(self.stride), 1),
-            option("padding", pair(self.padding), 0),
-            option("output_padding", pair(self.output_padding), 0),
+            f"nn.ConvTranspose{len(self.kernel)}d",
+            Constant("in_channels", inputs[0].channels),
+            Constant("out_channels", self.width),
+            Constant("kernel_size", folded(self.kernel)),
+            option("stride", folded(self.stride), 1),
+            option("padding", folded(self.padding), 0),
+            option("output_padding", folded(self.output_padding), 0),
             option("groups", self.groups, 1),
             option("bias", self.bias, True),
         )
@@ -160,23 +192,20 @@ class Linear(Op):
 
     name = "linear"
     category = "linear"
+    takes = (Vector, Tokens)
 
     features: Count
     bias: Flag = True
     init: Init = "pytorch"
 
     def infer(self, *inputs: Shape) -> Shape:
-        require_rank(inputs[0], 1, self.name)
-        return (self.features,)
+        return inputs[0].with_channels(self.features)
 
-    def params(self, *inputs: Shape) -> int:
-        return (inputs[0][0] + self.bias) * self.features
+    def weights(self, *inputs: Shape) -> WeightShapes:
+        return _with_bias((self.features, inputs[0].channels), self.features, self.bias)
 
     def macs(self, *inputs: Shape) -> int:
-        return inputs[0][0] * self.features
-
-    def window(self, *inputs: Shape) -> None:
-        return None
+        return inputs[0].size * self.features
 
     def caption(self) -> str:
         return f"linear, {self.features}"
@@ -184,8 +213,8 @@ class Linear(Op):
     def module(self, *inputs: Shape) -> Code:
         layer = call(
             "nn.Linear",
-            Value("in_channels", inputs[0][0]),
-            Value("out_channels", self.features),
+            Constant("in_channels", inputs[0].channels),
+            Constant("out_channels", self.features),
             option("bias", self.bias, True),
         )
         return _initialised(layer, self.init)

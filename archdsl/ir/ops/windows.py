@@ -1,52 +1,76 @@
 """The arithmetic of sliding windows and groups that several operations share."""
 
+from collections.abc import Sequence
 from math import gcd
+from typing import Any, ClassVar
 
 from archdsl.diagnostics import Fault, listed
+from archdsl.ir.op import Op
 from archdsl.ir.options import Padding
-from archdsl.ir.shapes import Shape, VanishedFault, show, show_pair
+from archdsl.ir.reach import Reads, sliding
+from archdsl.ir.shapes import Map, Shape, Stride, VanishedFault, is_unit, show, show_folded
 
 _MOST_DIVISORS_TRIED = 4096
+Sides = tuple[int, ...]
 
 
-def total_padding(
-    padding: Padding, window: tuple[int, int], stride: tuple[int, int]
-) -> tuple[int, int]:
-    """Zeros added along rows and along columns, both ends together."""
-    if padding == "valid":
-        return (0, 0)
-    if padding != "same":
-        return (2 * padding[0], 2 * padding[1])
-    if stride != (1, 1) and not (window[0] % 2 and window[1] % 2):
-        raise Fault(
-            f"`same` padding is not defined for a {show(window)} kernel "
-            f"with stride {show_pair(stride)}",
-            "write `padding = valid`, or a number",
-        )
-    return (window[0] - 1, window[1] - 1)
+class Sliding(Op):
+    """A window that slides over a padded map. A subclass declares the options."""
 
+    takes: ClassVar[tuple[type[Shape], ...]] = (Map,)
 
-def slide(
-    layer: str,
-    shape: Shape,
-    window: tuple[int, int],
-    stride: tuple[int, int],
-    padding: tuple[int, int],
-    ceil: bool = False,
-) -> tuple[int, int]:
-    """The rows and columns of the output, as PyTorch counts them."""
-    sides = []
-    for size, reach, step, zeros in zip(shape[1:], window, stride, padding, strict=True):
-        count = (size + zeros - reach + (step - 1 if ceil else 0)) // step + 1
-        if ceil and (count - 1) * step >= size + zeros // 2:
-            count -= 1  # The last window would start in the padding.
-        if count < 1:
-            raise VanishedFault(
-                f"`{layer}` leaves nothing of a {show(shape)} map: its window is {show(window)}",
-                "use a larger input, more padding or fewer strides",
+    def window(self) -> Sides:
+        """The positions that one output spans, along each side."""
+        raise NotImplementedError
+
+    def moves(self) -> tuple[Sides, Padding]:
+        """The stride and the padding."""
+        raise NotImplementedError
+
+    def zeros(self) -> Sides:
+        """The padding along each side, both ends together."""
+        window, (stride, padding) = self.window(), self.moves()
+        if padding == "valid":
+            return (0,) * len(window)
+        if padding != "same":
+            return tuple([2 * zeros for zeros in padding])
+        if not all(side % 2 for side in window) and not is_unit(stride):
+            raise Fault(
+                f"`same` padding is not defined for a {show(window)} kernel "
+                f"with stride {show_folded(stride)}",
+                "write `padding = valid`, or a number",
             )
-        sides.append(count)
-    return (sides[0], sides[1])
+        return tuple([side - 1 for side in window])
+
+    def slide(self, shape: Shape, ceil: bool = False) -> list[int]:
+        """The sides of the output, as PyTorch counts them."""
+        sides, window = [], self.window()
+        for size, reach, step, zeros in zip(
+            shape.sides, window, self.moves()[0], self.zeros(), strict=True
+        ):
+            spare = zeros - reach
+            if ceil:  # A last, partial window counts, unless it would start in the padding.
+                spare = min(spare + step - 1, zeros // 2 - 1)
+            sides.append((size + spare) // step + 1)
+            if sides[-1] < 1:
+                raise VanishedFault(
+                    f"`{self.name}` leaves nothing of a {show(shape)} map: "
+                    f"its window is {show(window)}",
+                    "use a larger input, more padding or fewer strides",
+                )
+        return sides
+
+    def step(self, *inputs: Shape) -> Stride:
+        return self.moves()[0]
+
+    def reads(self, inputs: Sequence[Shape]) -> Reads:
+        sides = zip(self.zeros(), self.window(), self.moves()[0], strict=True)
+        return tuple([sliding(-(zeros // 2), window, step) for zeros, window, step in sides])
+
+    def meaning(self) -> dict[str, Any]:
+        if not isinstance(self.moves()[1], str):
+            return self.values
+        return self.values | {"padding": tuple([z / 2 if z % 2 else z // 2 for z in self.zeros()])}
 
 
 def require_groups(layer: str, groups: int, option: str | None = "groups", **channels: int) -> None:

@@ -10,7 +10,7 @@ from support.figures import elements, faults, size, tangled_spec
 
 import archdsl
 from archdsl.backends.figure import DIRECTIONS, draw, views
-from archdsl.backends.figure.flow import inner_steps, open_all, unfold
+from archdsl.backends.figure.flow import every_layer, flow_of, inner_steps
 from archdsl.backends.figure.gather import gather, layer_row
 from archdsl.backends.figure.layout import lay_out
 from archdsl.backends.figure.repeats import fold_repeats
@@ -87,7 +87,7 @@ def test_any_encoder_and_decoder_is_clean(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_wires_are_the_edges_of_the_graph(seed):
     net = archdsl.parse(tangled_spec(seed))
-    flow = unfold(net.ir.root, open_all, net.ir.input_names)
+    flow = flow_of(net.ir.root, every_layer, net.ir.input_names)
     boxes, wires = gather(flow, lambda i: [layer_row([flow[i]], i)])
     held = [[cell.step for row in box.rows for cell in row.cells] or [box.step] for box in boxes]
     drawn = nx.DiGraph()

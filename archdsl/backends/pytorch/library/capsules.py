@@ -6,7 +6,7 @@ from torch import nn
 
 def to_capsules(x: torch.Tensor, size: int) -> torch.Tensor:
     """A capsule is `size` channels at one position, never neighbouring pixels."""
-    return torch.unflatten(x, 1, (-1, size)).permute(0, 1, 3, 4, 2).flatten(1, 3)
+    return torch.unflatten(x, 1, (-1, size)).movedim(2, -1).flatten(1, -2)
 
 
 def squash(x: torch.Tensor) -> torch.Tensor:

@@ -13,22 +13,19 @@ def chain(**layers: nn.Module) -> nn.Sequential:
     return sequence
 
 
-def he_init(
-    layer: nn.Conv2d | nn.ConvTranspose2d | nn.Linear, fan_in: bool = False
-) -> nn.Module:
+def he_init(layer: nn.Module, fan_in: bool = False) -> nn.Module:
     """Normal weights of variance 2 / fan, and a zero bias."""
     # Torch reads a transposed convolution's fans the wrong way round.
-    by_inputs = fan_in != isinstance(layer, nn.ConvTranspose2d)
-    fan = layer.weight.shape[1 if by_inputs else 0] * layer.weight[0, 0].numel()
+    by_inputs = fan_in != getattr(layer, "transposed", False)
+    weight = layer.get_parameter("weight")
+    fan = weight.shape[1 if by_inputs else 0] * weight[0, 0].numel()
     return normal_init(layer, std=(2 / fan) ** 0.5)
 
 
-def normal_init(
-    layer: nn.Conv2d | nn.ConvTranspose2d | nn.Linear, std: float
-) -> nn.Module:
-    nn.init.normal_(layer.weight, std=std)
+def normal_init(layer: nn.Module, std: float) -> nn.Module:
+    nn.init.normal_(layer.get_parameter("weight"), std=std)
     if layer.bias is not None:
-        nn.init.zeros_(layer.bias)
+        nn.init.zeros_(layer.get_parameter("bias"))
     return layer
 
 
@@ -64,11 +61,59 @@ class PaddedShortcut(nn.Module):
         return F.pad(self.shrink(x), (0, 0, 0, 0, self.before, self.after))
 
 
+class LayerNorm1d(nn.LayerNorm):
+    """Layer norm over the channels at each position."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        x = input.permute(0, 2, 1)
+        x = F.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+        return x.permute(0, 2, 1)
+
+
 class LayerNorm2d(nn.LayerNorm):
     """Layer norm over the channels at each position."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        x = input.permute(0, 2, 3, 1)
+        x = F.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+        return x.permute(0, 3, 1, 2)
+
+
+class LayerNorm3d(nn.LayerNorm):
+    """Layer norm over the channels at each position."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        x = input.permute(0, 2, 3, 4, 1)
+        x = F.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+        return x.permute(0, 4, 1, 2, 3)
+
+
+class PixelShuffleNd(nn.Module):
+    """nn.PixelShuffle for a map with any number of sides."""
+
+    def __init__(self, scale: int, sides: int) -> None:
+        super().__init__()
+        self.scale, self.sides = scale, sides
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for dim in range(self.sides + 1, 1, -1):
+            x = torch.unflatten(x, 1, (-1, self.scale)).movedim(2, dim + 1)
+            x = x.flatten(dim, dim + 1)
+        return x
+
+
+class PixelUnshuffleNd(nn.Module):
+    """nn.PixelUnshuffle for a map with any number of sides."""
+
+    def __init__(self, scale: int, sides: int) -> None:
+        super().__init__()
+        self.scale, self.sides = scale, sides
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for dim in range(2, self.sides + 2):
+            x = torch.unflatten(x, dim, (-1, self.scale)).movedim(dim + 1, 2)
+            x = x.flatten(1, 2)
+        return x
 
 
 class ChannelScale(nn.Module):
@@ -101,10 +146,10 @@ def shuffle_channels(x: torch.Tensor, groups: int) -> torch.Tensor:
     return torch.unflatten(x, 1, (groups, -1)).transpose(1, 2).flatten(1, 2)
 
 
-def crop_like(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    rows, columns = like.shape[2], like.shape[3]
-    x = x.narrow(2, (x.shape[2] - rows) // 2, rows)
-    return x.narrow(3, (x.shape[3] - columns) // 2, columns)
+def crop_like(x: torch.Tensor, like: torch.Tensor, sides: int = 2) -> torch.Tensor:
+    for dim in range(2, 2 + sides):
+        x = x.narrow(dim, (x.shape[dim] - like.shape[dim]) // 2, like.shape[dim])
+    return x
 
 
 def given_or(given: torch.Tensor | None, fallback: torch.Tensor) -> torch.Tensor:

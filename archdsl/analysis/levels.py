@@ -1,72 +1,32 @@
-"""A network with some of its blocks opened. At every level, each layer is in exactly one node."""
+"""The levels at which tables show a network, and a few words for each of its parts."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from typing import NamedTuple
 
 from archdsl.diagnostics import ArchError, listed
 from archdsl.ir.graph import Block, Node, distinct_blocks
 from archdsl.ir.op import Op
-from archdsl.ir.shapes import Shape, Stride, over, times
+from archdsl.ir.unfold import Unfolded, open_all, unfold
 
 LEVELS = ("stage", "block", "layer")
 _LONGEST_CHAIN = 28
 
 
-class Outline(NamedTuple):
-    """Like a block, but nodes have dotted names. All that was in a shortcut has that role."""
-
-    nodes: list[Node]
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    shapes: list[Shape]
-    strides: list[Stride]
-
-
-def unfold(root: Block | Outline, opens: Callable[[Block], bool]) -> Outline:
-    """Blocks without layers are always opened, and so leave nothing."""
-    nodes: list[Node] = []
-    shapes, strides = list(root.shapes), list(root.strides)
-
-    def visit(
-        block: Block | Outline, prefix: str, inputs: tuple[int, ...], aside: bool
-    ) -> tuple[int, ...]:
-        number = dict(zip(block.inputs, inputs, strict=True))
-        base = over(strides[inputs[0]], block.strides[block.inputs[0]])
-        for node in block.nodes:
-            name, target = prefix + node.name, node.target
-            role = "shortcut" if aside else node.role
-            sources = tuple([number[tensor] for tensor in node.inputs])
-            if isinstance(target, Block) and (not target.layers or opens(target)):
-                results = visit(target, f"{name}.", sources, role == "shortcut")
-            else:
-                results = tuple(range(len(shapes), len(shapes) + len(node.outputs)))
-                shapes.extend([block.shapes[tensor] for tensor in node.outputs])
-                strides.extend([times(base, block.strides[tensor]) for tensor in node.outputs])
-                nodes.append(
-                    Node(name, target, sources, results, node.params, node.macs, node.span, role)
-                )
-            number.update(zip(node.outputs, results, strict=True))
-        return tuple([number[tensor] for tensor in block.outputs])
-
-    return Outline(nodes, root.inputs, visit(root, "", root.inputs, False), shapes, strides)
-
-
-def outline(root: Block, level: str) -> Outline:
+def at_level(root: Block, level: str) -> Unfolded:
     """By `stage`, only what holds stages is opened; by `block`, the stages too; by `layer`, all."""
     if level not in LEVELS:
         raise ArchError(f"there is no level `{level}`", f"the levels are {listed(LEVELS)}")
     if level == "layer":
-        return unfold(root, lambda block: True)
+        return unfold(root, open_all)
     staged: set[Op | Block] = set()
     for block in distinct_blocks(root):
         if block.kind == "stage" or any(
             isinstance(node.target, Block) and node.target in staged for node in block.nodes
         ):
             staged.add(block)
-    return unfold(root, lambda b: b in staged and (level == "block" or b.kind != "stage"))
+    return unfold(root, lambda _, b: b in staged and (level == "block" or b.kind != "stage"))
 
 
 def describe(target: Op | Block) -> str:

@@ -1,0 +1,109 @@
+"""The state that statements run in: that of the whole elaboration, and that of one body."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Self, TypeAlias
+
+from archdsl.diagnostics import Fault, Span
+from archdsl.elaborate.expressions import Evaluator
+from archdsl.elaborate.reporting import Reporter
+from archdsl.elaborate.values import (
+    POISON,
+    Callee,
+    Defaults,
+    Scope,
+    SharedScope,
+    Tensor,
+    Value,
+    Written,
+)
+from archdsl.ir.builder import UNKNOWN, BlockBuilder
+from archdsl.ir.graph import BlockKind, Role
+from archdsl.ir.shapes import Shape
+from archdsl.syntax import tree
+
+Replacements: TypeAlias = tuple[tuple[Callee, Value, int], ...]
+"""What is replaced, by what, and how many of the replacements were in force before it."""
+
+
+class Context(ABC):
+    """The state of one elaboration."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.reporter = reporter
+        self.evaluator = Evaluator(reporter)
+        self.replacements: Replacements = ()
+        self.line_shapes: dict[Span, dict[Shape, None]] | None = None
+        """If set, it collects the shapes that each statement and step gives."""
+
+    def trial(self) -> Self:
+        """An elaboration whose errors nobody sees."""
+        return type(self)(Reporter(self.reporter.entry, self.reporter.steps_left))
+
+    @abstractmethod
+    def apply(
+        self, value: Value, into: BlockBuilder, x: int, defaults: Defaults, span: Span
+    ) -> int:
+        """Runs a value on tensor `x` of a block, and returns the result's number."""
+
+    def record(self, span: Span, into: BlockBuilder, x: int) -> None:
+        if self.line_shapes is not None and into.shapes[x] is not UNKNOWN:
+            self.line_shapes.setdefault(span, {})[into.shapes[x]] = None
+
+    def nest(
+        self,
+        kind: BlockKind,
+        name: str,
+        role: Role,
+        into: BlockBuilder,
+        x: int,
+        span: Span,
+        fill: Callable[[BlockBuilder], int],
+    ) -> int:
+        """Adds what `fill` builds as one named node."""
+        inner = into.child(x)
+        block = inner.finish(kind, name, fill(inner))
+        self.reporter.work(3 + len(block.outputs) // 4)
+        return into.add_block(block, tuple(inner.inputs.values()), span, name, role)
+
+
+class Frame:
+    """Where a body has got to. `x` is the running tensor, in the block `into`."""
+
+    def __init__(
+        self, runner: Context, into: BlockBuilder, x: int, scope: Scope, defaults: Defaults
+    ) -> None:
+        self.runner, self.evaluator, self.reporter = runner, runner.evaluator, runner.reporter
+        self.into, self.x, self.scope, self.defaults = into, x, scope, defaults
+
+    def check_label(self, label: tree.Name) -> None:
+        if label.text == "input":
+            raise Fault("`input` is the tensor that enters", "choose another label", label.span)
+        self.check_new(label)
+        for scope in self.scope.outwards():
+            if type(scope) is SharedScope or "input" in scope.names:
+                break  # From the parameters outwards, a label may hide a name.
+            if type(scope.names.get(label.text)) is Tensor:
+                self.check_new(label, scope)
+
+    def check_new(self, name: tree.Name, scope: Scope | None = None) -> None:
+        earlier = (scope or self.scope).names.get(name.text, POISON)
+        if earlier is not POISON:
+            what = "the label" if type(earlier) is Tensor else "the name"
+            raise Fault(f"{what} `{name.text}` is given twice", "rename one of them", name.span)
+
+    def let_value(self, node: tree.Let, scope: Scope) -> Value:
+        if node.parameters is None:
+            return self.evaluator.value(node.value, scope, self.defaults)
+        home = Scope(scope.frozen())
+        home.names[node.name.text] = function = Written(node, home).bare
+        return function
+
+    def passes(self, node: tree.For, scope: Scope) -> Iterator[Scope]:
+        for value in self.evaluator.typed(
+            "list", "what follows `in`", node.values, scope, self.defaults
+        ):
+            self.reporter.work()
+            yield Scope(Scope(scope, {node.variable.text: value}))

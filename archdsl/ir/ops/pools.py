@@ -1,0 +1,167 @@
+"""Operations that shrink a map by pooling, or by skipping positions."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from math import ceil, floor
+from typing import ClassVar
+
+from archdsl.diagnostics import Fault
+from archdsl.ir.code import Code, Constant, Text, X, call, option
+from archdsl.ir.op import Op, Saves, same_as
+from archdsl.ir.ops.windows import Sides, Sliding
+from archdsl.ir.options import Flag, Padding, PerSide
+from archdsl.ir.reach import Reach, Reads, scaled
+from archdsl.ir.shapes import Map, Shape, folded, is_unit, show, show_folded
+
+_INDEX = 2
+"""The float32 values that an int64 index is worth."""
+
+
+class _Pool(Sliding):
+    category = "pool"
+
+    kernel: PerSide
+    stride: PerSide = same_as("kernel")
+    padding: Padding = (0,)
+    ceil: Flag = False
+
+    def window(self) -> Sides:
+        return self.kernel
+
+    def moves(self) -> tuple[Sides, Padding]:
+        return self.stride, self.padding
+
+    def infer(self, *inputs: Shape) -> Shape:
+        if any(z % 2 or z > k for z, k in zip(self.zeros(), self.kernel, strict=True)):
+            raise Fault(
+                f"`{self.name}` pads evenly, by at most half its {show(self.kernel)} kernel",
+                "use less padding, or put `zero_pad` before it",
+            )
+        return Map.of(inputs[0].channels, self.slide(inputs[0], self.ceil))
+
+    def caption(self) -> str:
+        stride = f", /{show_folded(self.stride)}" * (not is_unit(self.stride))
+        return f"{show(self.kernel)} {super().caption()}{stride}"
+
+    def _built(self, kind: str, *arguments: Code) -> Code:
+        return call(
+            f"nn.{kind}Pool{len(self.kernel)}d",
+            Constant("kernel_size", folded(self.kernel)),
+            option("stride", folded(self.stride)),
+            option("padding", folded(tuple([zeros // 2 for zeros in self.zeros()])), 0),
+            option("ceil_mode", self.ceil, False),
+            *arguments,
+        )
+
+
+class MaxPool(_Pool):
+    """The largest value in each window. With `ceil`, a last partial window counts."""
+
+    name = "max_pool"
+
+    def scratch(self, *inputs: Shape) -> int:
+        return _INDEX * self.infer(*inputs).size
+
+    def module(self, *inputs: Shape) -> Code:
+        return self._built("Max")
+
+
+class AvgPool(_Pool):
+    """The mean of each window. Padding counts as zeros unless `count_padding` is false."""
+
+    name = "avg_pool"
+
+    count_padding: Flag = True
+
+    def module(self, *inputs: Shape) -> Code:
+        return self._built("Avg", option("count_include_pad", self.count_padding, True))
+
+
+class GlobalAvgPool(Op):
+    """The mean of each channel, as a C×1×1 map."""
+
+    name = "global_avg_pool"
+    category = "pool"
+    takes = (Map,)
+    keeps: ClassVar[Saves] = "nothing"
+    takes_largest: ClassVar[bool] = False
+
+    def _sides(self, shape: Shape) -> Sides:
+        return (1,) * len(shape.sides)
+
+    def infer(self, *inputs: Shape) -> Shape:
+        return Map.of(inputs[0].channels, self._sides(inputs[0]))
+
+    def reads(self, inputs: Sequence[Shape]) -> Reads:
+        sides = self._sides(inputs[0])
+        return "all" if is_unit(sides) else tuple(map(_bins, inputs[0].sides, sides))
+
+    def scratch(self, *inputs: Shape) -> int:
+        return _INDEX * self.infer(*inputs).size * self.takes_largest
+
+    def module(self, *inputs: Shape) -> Code:
+        sides, kind = self._sides(inputs[0]), "Max" if self.takes_largest else "Avg"
+        return call(f"nn.Adaptive{kind}Pool{len(sides)}d", Constant("size", folded(sides)))
+
+
+def _bins(source: int, result: int) -> Reach:
+    ratio = Fraction(source, result)
+    return scaled(ratio, lambda i: (floor(i * ratio), ceil((i + 1) * ratio) - 1))
+
+
+class GlobalMaxPool(GlobalAvgPool):
+    """The largest value of each channel, as a C×1×1 map."""
+
+    name = "global_max_pool"
+    keeps, takes_largest = "input", True
+
+
+class AdaptiveAvgPool(GlobalAvgPool):
+    """Average pooling to a fixed `size`, whatever the input's."""
+
+    name = "adaptive_avg_pool"
+    keeps = "input"
+
+    size: PerSide
+
+    def _sides(self, shape: Shape) -> Sides:
+        return self.size
+
+    def caption(self) -> str:
+        return f"{super().caption().removeprefix('adaptive ')} to {show(self.size)}"
+
+
+class AdaptiveMaxPool(AdaptiveAvgPool):
+    """Max pooling to a fixed `size`, whatever the input's."""
+
+    name = "adaptive_max_pool"
+    takes_largest = True
+
+
+class Subsample(Sliding):
+    """Keeps every `stride`-th row and column, starting with the first."""
+
+    name = "subsample"
+    category = "pool"
+    keeps = "view"
+
+    stride: PerSide
+
+    def window(self) -> Sides:
+        return (1,) * len(self.stride)
+
+    def moves(self) -> tuple[Sides, Padding]:
+        return self.stride, (0,) * len(self.stride)
+
+    def infer(self, *inputs: Shape) -> Shape:
+        return Map.of(inputs[0].channels, self.slide(inputs[0]))
+
+    def is_identity(self, *inputs: Shape) -> bool:
+        return is_unit(self.stride)
+
+    def caption(self) -> str:
+        return f"subsample, /{show_folded(self.stride)}"
+
+    def function(self, *inputs: Shape) -> Code:
+        steps = [Constant("stride", step) for step in self.stride]
+        return Text(f"{{}}[:, :{', ::{}' * len(steps)}]", (X, *steps))
