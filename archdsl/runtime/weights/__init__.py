@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 from torch import nn
 
-from archdsl.diagnostics import ArchError, did_you_mean
+from archdsl.diagnostics import ArchError
 from archdsl.runtime.weights.checkpoint import choose
-from archdsl.runtime.weights.errors import Remedy, WeightsError, command_hints
+from archdsl.runtime.weights.errors import command_hints
+from archdsl.runtime.weights.explicit import mapped, mark_fresh, named
+from archdsl.runtime.weights.filling import adapted_keys, fill, mark_first_convolution
 from archdsl.runtime.weights.formats import read_file
-from archdsl.runtime.weights.layers import (
-    COUNTER,
-    Entry,
-    Layer,
-    fit_channels,
-    group_layers,
-    misfit,
-    other_channels,
-)
-from archdsl.runtime.weights.modules import series
-from archdsl.runtime.weights.order import Misfit, align, left_over
-from archdsl.runtime.weights.sources import Normalisation, locate
+from archdsl.runtime.weights.hints import explain_ambiguity, explain_misfit
+from archdsl.runtime.weights.layers import COUNTER, Misfit, group_layers
+from archdsl.runtime.weights.matching import match
+from archdsl.runtime.weights.order import Ambiguous
+from archdsl.runtime.weights.sources import Normalisation, locate, stated_normalisation
 
 __all__ = ["Imported", "command_hints", "import_weights"]
+
+Checkpoint: TypeAlias = str | os.PathLike[str] | Mapping[str, object] | nn.Module
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,13 +60,15 @@ class Imported:
 
 def import_weights(
     model: nn.Module,
-    checkpoint: str | os.PathLike[str] | Mapping[str, object] | nn.Module,
+    checkpoint: Checkpoint,
     *,
     new_head: bool = False,
     backbone: bool = False,
     fresh: str | Iterable[str] = (),
     adapt: bool = False,
     prefix: str | None = None,
+    keys: Mapping[str, str] | None = None,
+    ignore: str | Iterable[str] = (),
 ) -> Imported:
     """Fills a compiled model with the weights of any model that has the same layers.
 
@@ -85,6 +85,9 @@ def import_weights(
     saved under. It can also end the checkpoint's name, which is how a command line gives it:
     `moco.pth#encoder_q`, or `last.pth#state_dict_ema` for averaged weights in place of raw ones.
 
+    `keys` gives the checkpoint's name for some or all of the model's modules or tensors, and the
+    rest are matched as usual. `ignore` names modules or tensors of the checkpoint to pass over.
+
     Hints name these arguments. A command has them name its own flags, and no others, with
 
         with command_hints("--new-head", "--fresh", "--adapt"):
@@ -95,153 +98,62 @@ def import_weights(
             f"weights go into a module, but this is a {type(model).__name__}",
             "make one with `to_torch()`",
         )
-    state, normalisation = model.state_dict(), None
-    saved: object = checkpoint.state_dict() if isinstance(checkpoint, nn.Module) else checkpoint
-    if isinstance(saved, str | os.PathLike):
-        file, named_prefix, normalisation = locate(saved)
-        saved, prefix = read_file(file), prefix or named_prefix
-    tensors, others, beside = choose(saved, prefix, state.values())
-    ours, theirs = group_layers(state), group_layers(tensors)
+    state = {k: v for k, v in model.state_dict().items() if isinstance(v, torch.Tensor)}
+    ours = group_layers(state)
     if not ours:
         raise ArchError("the model has no weights")
-    kept = _named(ours, [fresh] if isinstance(fresh, str) else fresh)
-    if new_head:
-        kept |= _classifiers(ours)
-    if adapt and 0 not in kept:
-        ours[0] = ours[0]._replace(adapts=True)
-    if len(theirs) > len(ours) and not any(map(_is_auxiliary, ours)):
-        theirs = [layer for layer in theirs if not _is_auxiliary(layer)] or theirs
+    mark_fresh(ours, _several(fresh), new_head)
+    if adapt:
+        mark_first_convolution(model, ours)
+
+    saved, named_prefix, normalisation = _read(checkpoint)
+    tensors, others, beside = choose(saved, prefix or named_prefix, state.values())
+    theirs = group_layers(tensors)
+    ignored = {layer for name in _several(ignore) for layer in named(theirs, name, "checkpoint")}
+    theirs = [layer for layer in theirs if layer not in ignored]
     try:
-        sources = _sources(ours, theirs, kept, backbone)
+        pairs, our_rest, their_rest = mapped(ours, theirs, keys or {})
+        pairs |= match(our_rest, their_rest, backbone)
     except Misfit as error:
-        raise _explained(error, ours) from None
+        raise explain_misfit(error, ours, theirs) from None
+    except Ambiguous as error:
+        raise explain_ambiguity(error) from None
 
     filled = {
-        entry.key: source.entries[role]
-        for position, (layer, source) in enumerate(zip(ours, sources, strict=False))
+        entry.key: pairs[layer].entries[role]
+        for layer in ours
         for role, entry in layer.entries.items()
-        if position not in kept and role in source.entries
+        if layer in pairs and role in pairs[layer].entries
     }
-    first = ours[0].main
-    adapted = [first.key] * (
-        ours[0].adapts and other_channels(first.tensor, filled[first.key].tensor)
-    )
-    for key in adapted:
-        filled[key] = Entry(filled[key].key, fit_channels(filled[key].tensor, state[key].shape[1]))
-    state.update({key: _converted(Entry(key, state[key]), given) for key, given in filled.items()})
-    model.load_state_dict(state)
+    adapted = adapted_keys(pairs)
+    fill(model, filled, adapted)
     read = {entry.key for entry in filled.values()}
     return Imported(
-        {key: entry.key for key, entry in filled.items()},
-        tuple(key for key in state if key not in filled and not key.endswith(COUNTER)),
-        tuple(key for key in tensors if key not in read and not key.endswith(COUNTER)) + others,
-        beside,
-        tuple(adapted),
-        normalisation,
+        loaded={key: entry.key for key, entry in filled.items()},
+        fresh=_unlisted(state, filled),
+        unused=_unlisted([*tensors, *others], read),
+        beside=beside,
+        adapted=adapted,
+        normalisation=normalisation,
     )
 
 
-def _named(ours: list[Layer], names: Iterable[str]) -> set[int]:
-    """The positions of the layers in these submodules."""
-    inside: dict[str, set[int]] = {}
-    for position, layer in enumerate(ours):
-        for length in range(1, len(layer.path) + 1):
-            inside.setdefault(".".join(layer.path[:length]), set()).add(position)
-    positions: set[int] = set()
-    for name in names:
-        if name not in inside:
-            raise ArchError(f"the model has no weights under `{name}`", did_you_mean(name, inside))
-        positions |= inside[name]
-    return positions
+def _read(checkpoint: Checkpoint) -> tuple[object, str | None, Normalisation | None]:
+    """What it holds, the prefix that ends its name, and the normalisation that it states."""
+    if isinstance(checkpoint, nn.Module):
+        config = getattr(checkpoint, "pretrained_cfg", None)  # timm's models have one.
+        config = config if isinstance(config, Mapping) else {}
+        stated = stated_normalisation(config.get("mean"), config.get("std"))
+        return checkpoint.state_dict(), None, stated
+    if isinstance(checkpoint, str | os.PathLike):
+        file, prefix, stated = locate(checkpoint)
+        return read_file(file), prefix, stated
+    return checkpoint, None, None
 
 
-def _is_auxiliary(layer: Layer) -> bool:
-    return bool(layer.path) and layer.path[0].lower().startswith("aux")
+def _several(names: str | Iterable[str]) -> Iterable[str]:
+    return [names] if isinstance(names, str) else names
 
 
-def _classifiers(ours: list[Layer]) -> set[int]:
-    """The position of the last layer, and of each auxiliary classifier's last."""
-    last = {layer.path[0] if _is_auxiliary(layer) else None: i for i, layer in enumerate(ours)}
-    return {position for position in last.values() if ours[position].main.tensor.dim() > 1}
-
-
-def _sources(
-    ours: list[Layer], theirs: list[Layer], kept: Collection[int], backbone: bool
-) -> Sequence[Layer]:
-    """The checkpoint's layers in the model's order. It may lack the last, if those are kept."""
-    while (backbone or len(ours) > len(theirs)) and len(ours) - 1 in kept:
-        ours = ours[:-1]
-    by_path = {layer.path: layer for layer in theirs}
-    same_names = all(layer.path in by_path for layer in ours)
-    if same_names:
-        sources: Sequence[Layer] = [by_path[layer.path] for layer in ours]
-        for position, (layer, source) in enumerate(zip(ours, sources, strict=True)):
-            if position not in kept and (problem := misfit(layer, source)):
-                raise Misfit(problem, layer, source)
-    else:
-        sources = align(ours, theirs, kept, backbone)
-
-    modules = {layer.path[:n] for layer in sources for n in range(1, len(layer.path) + 1)}
-    used = {layer.path for layer in sources}
-    for layer in (layer for layer in theirs if layer.path not in used):
-        if _lengthens_a_stage(layer, modules, same_names):
-            raise ArchError(
-                f"the checkpoint's {layer.main} is in a block that the model's stage lacks",
-                "the checkpoint is of a deeper network",
-            )
-        if not backbone:
-            raise left_over(layer)
-    return sources
-
-
-def _lengthens_a_stage(layer: Layer, used: set[tuple[str, ...]], same_names: bool) -> bool:
-    """Whether an unused layer is in the next block of a stage that is used.
-
-    In foreign names a stage is numbered too, as in `layer1.2`; `features.12` may be any layer.
-    """
-    depth = next((n for n in range(len(layer.path)) if layer.path[: n + 1] not in used), 0)
-    if not 0 < depth < len(layer.path) - 1:
-        return False
-    stage, block = layer.path[depth - 1 : depth + 1]
-    if same_names:
-        return block.isdigit()
-    place = series(block)
-    if not place or not series(stage):
-        return False
-    return (*layer.path[:depth], f"{place[0]}{place[1] - 1}") in used
-
-
-def _explained(error: Misfit, ours: list[Layer]) -> WeightsError:
-    remedies = []
-    if error.ours is None:
-        remedies = [Remedy("if the model is the first part of that network", "backbone")]
-    elif any(error.ours is ours[position] for position in _classifiers(ours)):
-        remedies = [Remedy("for another number of classes", "new_head")]
-    elif (
-        error.ours is ours[0]
-        and error.theirs
-        and other_channels(ours[0].main.tensor, error.theirs.main.tensor)
-    ):
-        remedies = [
-            Remedy("to fit it to the model's input channels", "adapt"),
-            Remedy("to leave it as it is", "fresh", error.ours.name),
-        ]
-    otherwise = "the spec and the checkpoint are different networks from this layer on"
-    return WeightsError(error.diagnostics[0].message, *remedies, otherwise=otherwise)
-
-
-def _converted(ours: Entry, theirs: Entry) -> torch.Tensor:
-    """A copy that `load_state_dict` cannot fail on halfway."""
-    target, tensor = ours.tensor, theirs.tensor
-    if target.is_meta:
-        raise ArchError(
-            f"the model's `{ours.key}` is on the meta device, where it can hold no values",
-            "call `to_empty(device=...)` first",
-        )
-    if tensor.is_meta or tensor.layout != torch.strided:
-        raise ArchError(f"the checkpoint's `{theirs.key}` is not an ordinary tensor with values")
-    if target.is_floating_point() and not tensor.is_floating_point():
-        raise ArchError(f"the checkpoint's `{theirs.key}` holds {tensor.dtype}, not real numbers")
-    if tensor.numel() != target.numel():
-        raise ArchError(f"the checkpoint's {theirs} does not fit the model's {ours}")
-    return tensor.detach().to(target.dtype).reshape(target.shape)
+def _unlisted(keys: Iterable[str], listed: Container[str]) -> tuple[str, ...]:
+    return tuple(key for key in keys if key not in listed and not key.endswith(COUNTER))

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from archdsl.diagnostics import ArchError
 from archdsl.ir.shapes import show
 
+Path: TypeAlias = tuple[str, ...]
+Size: TypeAlias = tuple[int, ...]
+
+_MOST_LEVELS = 100
 COUNTER = "num_batches_tracked"
 """Older checkpoints lack it, and a batch norm with a momentum never reads it."""
-_ROLES = ("weight", "bias", "running_mean", "running_var", COUNTER)
+ROLES = ("weight", "bias", "running_mean", "running_var", COUNTER)
 _RENAMES = (
     # What DataParallel and torch.compile add.
     (re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\."), ""),
@@ -32,13 +39,18 @@ class Entry(NamedTuple):
         return f"`{self.key}` ({show(tuple(self.tensor.shape)) or 'one number'})"
 
 
-class Layer(NamedTuple):
+@dataclass(eq=False)
+class Layer:
     """A module's tensors by role. One with no usual role is the `weight` of a layer of its own."""
 
-    path: tuple[str, ...]
+    path: Path
     entries: dict[str, Entry]
+    fresh: str | None = None
+    """The name under which the caller asked for it to be left as it is."""
     adapts: bool = False
     """Whether it takes a convolution's weight for other input channels."""
+    scattered: bool = False
+    """Whether another layer's tensors were saved among its own."""
 
     @property
     def name(self) -> str:
@@ -47,6 +59,19 @@ class Layer(NamedTuple):
     @property
     def main(self) -> Entry:
         return self.entries.get("weight") or next(iter(self.entries.values()))
+
+    @cached_property
+    def size(self) -> Size:
+        """Equal for layers that can fill one another."""
+        counts = [e.tensor.numel() for role in ROLES[:-1] if (e := self.entries.get(role))]
+        if self.main.tensor.dim() in (2, 4):
+            counts.append(len(self.main.tensor))
+        return tuple(counts)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is a tensor with a name of its own, such as `gamma` or `class_weights`."""
+        return self.main.key.rpartition(".")[2] not in ROLES
 
     @property
     def is_scale(self) -> bool:
@@ -58,20 +83,63 @@ class Layer(NamedTuple):
         return "running_mean" in self.entries, self.main.tensor.dim() > 1
 
 
+Pairs: TypeAlias = dict[Layer, Layer]
+"""The checkpoint's layer for each of the model's."""
+
+
+class Misfit(ArchError):
+    """The first place where a checkpoint and a model part. Either side may have run out."""
+
+    def __init__(self, message: str, ours: Layer | None, theirs: Layer | None) -> None:
+        super().__init__(message)
+        self.message, self.ours, self.theirs = message, ours, theirs
+
+    @classmethod
+    def left_over(cls, theirs: Layer) -> Misfit:
+        return cls(f"the checkpoint's {theirs.main} has no place in the model", None, theirs)
+
+    @classmethod
+    def missing(cls, ours: Layer) -> Misfit:
+        return cls(f"the checkpoint has nothing for the model's {ours.main}", ours, None)
+
+
 def group_layers(tensors: Mapping[str, torch.Tensor]) -> list[Layer]:
     """The layers in the order of their first tensors, without the prefixes that wrappers add."""
-    layers: dict[tuple[str, ...], Layer] = {}
+    layers: dict[Path, Layer] = {}
+    previous = None
     for key, tensor in tensors.items():
         name = key
         for pattern, replacement in _RENAMES:
             name = pattern.sub(replacement, name)
         path = tuple(name.split("."))
-        path, role = (path[:-1], path[-1]) if path[-1] in _ROLES else (path, "weight")
-        entries = layers.setdefault(path, Layer(path, {})).entries
+        if len(path) > _MOST_LEVELS or "" in path:
+            raise ArchError(f"`{key[:200]}` in the checkpoint is not a tensor's name")
+        path, role = (path[:-1], path[-1]) if path[-1] in ROLES else (path, "weight")
+        layer = layers.setdefault(path, Layer(path, {}))
+        entries = layer.entries
+        layer.scattered |= bool(entries) and layer is not previous
+        previous = layer
         if role in entries:
             raise ArchError(f"`{entries[role].key}` and `{key}` name the same tensor")
         entries[role] = Entry(key, tensor)
     return list(layers.values())
+
+
+def common_path(layers: Iterable[Layer]) -> Path:
+    """The innermost module that holds them all."""
+    paths = [layer.path for layer in layers]
+    pairs = zip(min(paths, default=()), max(paths, default=()), strict=False)
+    return tuple(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def inside(layers: Iterable[Layer], name: str) -> list[Layer]:
+    """The layers of the module of this name, written with or without a wrapper's prefix."""
+    start = f"{name.strip('.')}."
+    return [x for x in layers if f"{x.name}.".startswith(start) or x.main.key.startswith(start)]
+
+
+def module_names(layers: Iterable[Layer]) -> set[str]:
+    return {".".join(x.path[: n + 1]) for x in layers for n in range(len(x.path))}
 
 
 def misfit(ours: Layer, theirs: Layer) -> str | None:
@@ -79,7 +147,7 @@ def misfit(ours: Layer, theirs: Layer) -> str | None:
     a, b = ours.main.tensor, theirs.main.tensor
     if not (_same_values(a, b) or (ours.adapts and other_channels(a, b))):
         return f"the checkpoint's {theirs.main} does not fit the model's {ours.main}"
-    for role in _ROLES[:-1]:
+    for role in ROLES[:-1]:
         wanted, given = ours.entries.get(role), theirs.entries.get(role)
         if wanted and not given:
             return f"the checkpoint's `{theirs.name}` has no `{role}` for the model's {wanted}"
@@ -95,23 +163,16 @@ def misfit(ours: Layer, theirs: Layer) -> str | None:
     return None
 
 
+def check_fit(pairs: Pairs) -> None:
+    for ours, theirs in pairs.items():
+        if problem := misfit(ours, theirs):
+            raise Misfit(problem, ours, theirs)
+
+
 def other_channels(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two convolutions' weights differ only in their input channels."""
     same = (a.shape[:1], a.shape[2:]) == (b.shape[:1], b.shape[2:])
     return a.dim() > 2 and same and a.shape != b.shape
-
-
-def fit_channels(weight: torch.Tensor, channels: int) -> torch.Tensor:
-    """A convolution's weight that gives the same result on an image with repeated channels.
-
-    For fewer channels the filters are summed. For more, each is divided among its copies.
-    """
-    had = weight.shape[1]
-    weight = weight.detach().double()
-    if channels < had:
-        return torch.stack([weight[:, i::channels].sum(1) for i in range(channels)], 1)
-    shares = [weight[:, i] / len(range(i, channels, had)) for i in range(had)]
-    return torch.stack([shares[i % had] for i in range(channels)], 1)
 
 
 def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -1,169 +1,238 @@
 """Puts a checkpoint's layers in the model's order, if exactly one order is possible.
 
-Module names form a tree, and a module's layers stay together. Among its children, some orders are
-known: the saved one, or, where the file has been sorted by name, that `conv1` precedes `conv2`.
-Every interleaving of the known sequences is tried against the model's layers. If several fit, two
-more facts apply: `bn1` is next to `conv1`, and the repeats of a block are built alike. Unless
-exactly one order is then left, the checkpoint is refused.
+Module names form a tree, and `rules` says what is known of the order of each one's children. Every
+order that the rules allow is tried against the model's shapes and the names that both sides use.
+Those that depart least from the file are kept. If several remain, two more facts apply: `bn1` is
+next to `conv1`, and the repeats of a block are built alike. Unless exactly one order is then left,
+the checkpoint is refused.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
-from functools import partial
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import combinations
+from typing import NamedTuple, TypeAlias
 
 from archdsl.diagnostics import ArchError
-from archdsl.runtime.weights import modules
-from archdsl.runtime.weights.layers import Layer, misfit
-from archdsl.runtime.weights.modules import SHORTCUTS, Module, Rule
+from archdsl.runtime.weights.agreement import Agreement
+from archdsl.runtime.weights.layers import Layer, Misfit, Pairs, common_path, misfit
+from archdsl.runtime.weights.modules import Module, kept_its_order, module_tree
+from archdsl.runtime.weights.names import SHORTCUTS, place
+from archdsl.runtime.weights.rules import Reading, Rules, Run
 
 _MOST_STATES = 500
 
-Order: TypeAlias = tuple[Layer, ...]
+
+class Ambiguous(ArchError):
+    def __init__(self, ours: Layer, first: Layer, second: Layer) -> None:
+        self.message = (
+            f"the model's {ours.main} could be the checkpoint's `{first.main.key}` "
+            f"or `{second.main.key}`"
+        )
+        super().__init__(self.message)
+        self.ours, self.first = ours, first
+
+    @classmethod
+    def between(cls, ours: Iterable[Layer], a: Iterable[Layer], b: Iterable[Layer]) -> Ambiguous:
+        return cls(*next(t for t in zip(ours, a, b, strict=False) if t[1] is not t[2]))
 
 
-class Misfit(ArchError):
-    """The first place where a checkpoint and a model part. Either side may have run out."""
-
-    def __init__(self, message: str, ours: Layer | None, theirs: Layer | None) -> None:
-        super().__init__(message)
-        self.ours, self.theirs = ours, theirs
+class _Order(NamedTuple):
+    layers: tuple[Layer, ...]
+    tier: int = 0
+    """The last tier that any module needed. Where one departs, those around it may as well."""
 
 
-def left_over(theirs: Layer) -> Misfit:
-    return Misfit(f"the checkpoint's {theirs.main} has no place in the model", None, theirs)
+_Taken: TypeAlias = tuple[int, ...]
+"""How many members of each run have been placed: from its end, if negative."""
 
 
-def align(ours: list[Layer], theirs: list[Layer], fresh: Collection[int], open_end: bool) -> Order:
-    """The checkpoint's layer for each of the model's.
+def align(ours: list[Layer], theirs: list[Layer], open_end: bool) -> Pairs:
+    """Matches layers by position. For a fresh layer, any of the same kind will do.
 
-    At the positions in `fresh`, any layer of the same kind will do. With `open_end`, the
-    checkpoint may go on after the model ends.
+    With `open_end`, the checkpoint may go on after the model ends.
     """
-    root = modules.module_tree(theirs)
-    names_shortcuts = any(not SHORTCUTS.isdisjoint(layer.path) for layer in theirs)
-    attempt = partial(_Search, root, ours, fresh, open_end, names_shortcuts)
-    if modules.kept_its_order(root, theirs):
-        search = attempt(modules.as_saved)
-        if not search.found:
-            search = attempt(modules.as_saved_but_side_parts)
-    else:
-        search = attempt(modules.by_number)
-        if len(search.found) != 1:
-            # Where nothing fits, the stricter search also stops nearer to the real fault.
-            paired = attempt(modules.by_number_in_pairs)
-            search = paired if paired.found or not search.found else search
-    if len(search.found) > 1 and (alike := attempt(search.repeats_alike())).found:
-        search = alike
-    if not search.found:
-        raise max(search.misfits, key=lambda pair: pair[0])[1]
+    root = module_tree(theirs)
+    rules = Rules(Agreement(ours, theirs), kept_its_order(theirs))
+    search = _Search(root, ours, open_end, rules)
+    if not rules.in_order and not search.settled:
+        # Where nothing fits, the stricter search also stops nearer to the real fault.
+        paired = _Search(root, ours, open_end, replace(rules, paired=True))
+        if not search.found or search.is_narrowed_by(paired):
+            search = paired
     if len(search.found) > 1:
-        raise _ambiguous(ours, *search.found)
-    order = search.found[0]
-    if len(order) < len(ours):
-        missing = ours[len(order)]
-        raise Misfit(f"the checkpoint has nothing for the model's {missing.main}", missing, None)
-    return order
+        alike = _Search(root, ours, open_end, replace(search.rules, fixed=search.forced_orders()))
+        search = alike if search.is_narrowed_by(alike) else search
+    if not search.found:
+        raise search.furthest_misfit()
+    if len(search.found) > 1:
+        raise Ambiguous.between(ours, *(order.layers for order in search.found))
+    layers = search.found[0].layers
+    if len(layers) < len(ours):
+        raise Misfit.missing(ours[len(layers)])
+    pairs = dict(zip(ours, layers, strict=True))
+    _check_lists(root, pairs)
+    return pairs
 
 
-def _ambiguous(ours: list[Layer], first: Order, second: Order) -> ArchError:
-    layer, a, b = next(t for t in zip(ours, first, second, strict=False) if t[1] is not t[2])
-    return ArchError(
-        f"the model's {layer.main} could be the checkpoint's `{a.main.key}` or `{b.main.key}`",
-        "neither names nor shapes tell; load the file into the model that it came from, "
-        "and pass that model's `state_dict()`, which is in order",
-    )
+def _check_lists(root: Module, pairs: Pairs) -> None:
+    """Refuses two lists that fit both one after the other and in step.
+
+    A file lists them the same way in either case, so only the model's own grouping can tell.
+    """
+    filling = {theirs: ours for ours, theirs in pairs.items()}
+    position = {ours: i for i, ours in enumerate(pairs)}
+    for module in root.walk():
+        lists = [child for child in module.children.values() if child.is_list]
+        for a, b in combinations([] if module.is_list else lists, 2):
+            series = {numbered.series for x in (a, b) if (numbered := place(x.name))}
+            indices = [str(i) for i in range(len(a.children))]
+            if (place(a.name) and place(b.name) and len(series) == 1) or not all(
+                set(x.children) == set(indices) and filling.keys() >= set(x.layers())
+                for x in (a, b)
+            ):
+                continue
+            parts = [[filling[layer] for layer in x.layers()] for x in (a, b)]
+            ours = sorted(parts[0] + parts[1], key=position.__getitem__)
+            if common_path(ours) not in map(common_path, parts):
+                continue
+            items = [
+                x.children[i] for i in indices for x in ((a, b) if ours[0] in parts[0] else (b, a))
+            ]
+            in_step = [
+                layer
+                for item in items
+                for layer in sorted(item.layers(), key=lambda x: position[filling[x]])
+            ]
+            chosen = [pairs[layer] for layer in ours]
+            if in_step != chosen and not any(map(misfit, ours, in_step)):
+                raise Ambiguous.between(ours, chosen, in_step)
+
+
+def _best(orders: list[_Order]) -> list[_Order]:
+    """Up to two different orders, of those that depart least."""
+    if len(orders) < 2:
+        return orders
+    least = min(order.tier for order in orders)
+    return list(dict.fromkeys(order for order in orders if order.tier == least))[:2]
+
+
+def _next_members(run: Run, taken: int) -> Iterator[tuple[Module, int]]:
+    if abs(taken) < len(run.members):
+        if taken >= 0:
+            yield run.members[taken], taken + 1
+        if taken < 0 or (taken == 0 and run.reversible and len(run.members) > 1):
+            yield run.members[taken - 1], taken - 1
 
 
 class _Search:
-    def __init__(
-        self,
-        root: Module,
-        ours: list[Layer],
-        fresh: Collection[int],
-        open_end: bool,
-        names_shortcuts: bool,
-        rule: Rule,
-    ) -> None:
-        self._ours, self._fresh, self._open_end = ours, fresh, open_end
-        self._rule, self._names_shortcuts = rule, names_shortcuts
-        self._known: dict[tuple[Module, int], list[Order]] = {}
-        self.misfits: list[tuple[tuple[int, ...], Misfit]] = []
+    def __init__(self, root: Module, ours: list[Layer], open_end: bool, rules: Rules) -> None:
+        self._ours, self._open_end, self.rules = ours, open_end, rules
+        self._names_shortcuts = any(module.name in SHORTCUTS for module in root.walk())
+        self._tiers: dict[Module, list[list[Reading]]] = {}
+        self._known: dict[tuple[Module, int], list[_Order]] = {}
+        self._misfits: list[tuple[tuple[int, ...], Misfit]] = []
         """Each with its position, and how much the two layers have in common."""
-        self.found = self.orders(root, 0)
+        self.found = self._orders(root, 0)
 
-    def repeats_alike(self) -> Rule:
-        """The rule, and that a block's repeats have the one order that some of them must have."""
-        possible: dict[Module, list[Order]] = {}
+    @property
+    def settled(self) -> bool:
+        return len(self.found) == 1
+
+    def is_narrowed_by(self, stricter: _Search) -> bool:
+        return bool(stricter.found) and stricter.found[0].tier <= self.found[0].tier
+
+    def furthest_misfit(self) -> Misfit:
+        return max(self._misfits, key=operator.itemgetter(0))[1]
+
+    def forced_orders(self) -> dict[object, tuple[str, ...]]:
+        """For a block's repeats, the one order of children that some of them must have."""
+        possible: dict[Module, list[_Order]] = {}
         for (module, _), orders in self._known.items():
             possible.setdefault(module, []).extend(orders)
         forced: dict[object, set[tuple[str, ...]]] = {}
         for module, orders in possible.items():
             if len(orders) == 1 and len(module.children) > 1:
-                names = dict.fromkeys([(*x.path, "")[len(module.path)] for x in orders[0]])
+                depth = len(module.path)
+                names = dict.fromkeys((*layer.path, "")[depth] for layer in orders[0].layers)
                 if len(names) == len(module.children):
                     forced.setdefault(module.pattern(), set()).add(tuple(names))
+        return {pattern: known.pop() for pattern, known in forced.items() if len(known) == 1}
 
-        def rule(module: Module) -> list[list[Module]]:
-            known = forced.get(module.pattern(), ())
-            if len(known) != 1:
-                return self._rule(module)
-            return [[module.children[name] for name in names] for names in known]
-
-        return rule
-
-    def orders(self, module: Module, start: int) -> list[Order]:
+    def _orders(self, module: Module, start: int) -> list[_Order]:
         """Up to two orders in which a module's layers fit the model's from `start` on."""
         if (module, start) not in self._known:
-            if module.layer:
-                found: list[Order] = [(module.layer,)] * self._fits(module.layer, start)
+            if layer := module.leaf:
+                found = [_Order((layer,))] * self._fits(layer, start)
             else:
-                found = self._interleavings(module, start)
+                found = self._by_tiers(module, start)
             self._known[module, start] = found
         return self._known[module, start]
 
+    def _by_tiers(self, module: Module, start: int) -> list[_Order]:
+        if module not in self._tiers:
+            self._tiers[module] = self.rules.tiers(module)
+        found: list[_Order] = []
+        tried: list[Reading] = []
+        for tier, readings in enumerate(self._tiers[module]):
+            if found and found[0].tier < tier:
+                break
+            for reading in readings:
+                if reading not in tried:
+                    tried.append(reading)
+                    found = _best(found + self._interleavings(reading, start, tier))
+        return found
+
     def _fits(self, theirs: Layer, position: int) -> bool:
         if position == len(self._ours):
-            self.misfits.append(((position,), left_over(theirs)))
+            self._misfits.append(((position,), Misfit.left_over(theirs)))
             return False
         ours = self._ours[position]
         alike = ours.kind == theirs.kind
-        problem = None if alike and position in self._fresh else misfit(ours, theirs)
+        problem = None if alike and ours.fresh else misfit(ours, theirs)
+        same_shapes = not problem
         if self._names_shortcuts and "shortcut" in ours.path and SHORTCUTS.isdisjoint(theirs.path):
             alike = False
             problem = problem or (
                 f"the checkpoint's {theirs.main} is in no shortcut, as the model's {ours.main} is"
             )
-        if problem:
+        if not ours.fresh and (objection := self.rules.agreement.objection(ours, theirs)):
+            alike = False
+            problem = problem or objection
+        if problem and (not self._misfits or position >= self._misfits[-1][0][0]):
             a, b = ours.main.tensor.shape, theirs.main.tensor.shape
-            rank = (position, alike, len(a) == len(b), sum(map(operator.eq, a, b)))
-            self.misfits.append((rank, Misfit(problem, ours, theirs)))
+            rank = (position, alike, same_shapes, len(a) == len(b), sum(map(operator.eq, a, b)))
+            self._misfits.append((rank, Misfit(problem, ours, theirs)))
         return not problem
 
-    def _interleavings(self, module: Module, start: int) -> list[Order]:
-        sequences = self._rule(module)
-        states: dict[tuple[int, ...], list[Order]] = {(0,) * len(sequences): [()]}
-        complete: list[Order] = []
-        for _ in range(sum(map(len, sequences))):
-            following: dict[tuple[int, ...], list[Order]] = {}
+    def _interleavings(self, runs: Reading, start: int, tier: int) -> list[_Order]:
+        states: dict[_Taken, list[_Order]] = {(0,) * len(runs): [_Order((), tier)]}
+        complete: list[_Order] = []
+        for _ in range(sum(len(run.members) for run in runs)):
+            following: dict[_Taken, list[_Order]] = {}
             for taken, orders in states.items():
-                position = start + len(orders[0])
+                position = start + len(orders[0].layers)
                 if self._open_end and position == len(self._ours):
-                    complete += orders
+                    # A module that is cut short cannot show that a departure was right.
+                    complete += orders * (tier == 0)
                     continue
-                for i, sequence in enumerate(sequences):
-                    if taken[i] == len(sequence):
-                        continue
-                    if more := self.orders(sequence[taken[i]], position):
-                        known = following.setdefault(
-                            (*taken[:i], taken[i] + 1, *taken[i + 1 :]), []
-                        )
-                        known += [before + after for before in orders for after in more]
-                        del known[2:]
+                for i, run in enumerate(runs):
+                    for member, count in _next_members(run, taken[i]):
+                        if more := self._orders(member, position):
+                            state = (*taken[:i], count, *taken[i + 1 :])
+                            longer = [
+                                _Order(a.layers + b.layers, max(a.tier, b.tier))
+                                for a in orders
+                                for b in more
+                            ]
+                            following[state] = _best(following.get(state, []) + longer)
                 if len(following) > _MOST_STATES:
-                    first, second, *_ = following.values()
-                    raise _ambiguous(self._ours[start:], first[0], second[0])
-            states = following
-        return [*complete, *(order for orders in states.values() for order in orders)][:2]
+                    if tier:
+                        return []
+                    first, second, *_ = (orders[0].layers for orders in following.values())
+                    raise Ambiguous.between(self._ours[start:], first, second)
+            if not (states := following):
+                break
+        return _best([*complete, *(order for orders in states.values() for order in orders)])

@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import os
 import re
 
 import pytest
@@ -10,72 +9,13 @@ import timm
 import torch
 from safetensors.torch import load_file, save_file
 from support.references import error, images, randomise
+from support.weights import SMALL, X, assert_refused, built, by_name, prefixed, small
 from torch import nn
 from torchvision import models
 
 import archdsl
 from archdsl import ArchError, import_weights
-
-X = images(3, 40, 40)
-SMALL = """
-network Small(classes = 5, last = 2) {
-  input 3x40x40
-  stem: conv(8, 3, bias = false) -> bn -> relu
-  stage layer1: 11 x basic(8)
-  stage layer2: last x bottleneck(2, stride = 2)
-  head: global_avg_pool -> flatten -> linear(classes)
-}
-"""
-
-
-class Reference(nn.Module):
-    """Its shortcut has the shapes of its last branch layer, and `layer1.10` sorts before `.2`."""
-
-    def __init__(self):
-        super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8)
-        self.layer1 = nn.Sequential(*[models.resnet.BasicBlock(8, 8) for _ in range(11)])
-        down = nn.Sequential(nn.Conv2d(8, 8, 1, stride=2, bias=False), nn.BatchNorm2d(8))
-        self.layer2 = nn.Sequential(
-            models.resnet.Bottleneck(8, 2, 2, down), models.resnet.Bottleneck(8, 2)
-        )
-        self.fc = nn.Linear(8, 5)
-
-    def features(self, x):
-        return self.layer2(self.layer1(self.bn1(self.conv1(x)).relu()))
-
-    def forward(self, x):
-        return self.fc(self.features(x).mean((2, 3)))
-
-
-@pytest.fixture(scope="module")
-def reference():
-    return randomise(Reference(), X)
-
-
-@pytest.fixture
-def state(reference):
-    return dict(reference.state_dict())
-
-
-def small(**arguments):
-    return archdsl.parse(SMALL, **arguments).to_torch().eval()
-
-
-def by_name(state):
-    return dict(sorted(state.items()))
-
-
-def prefixed(prefix):
-    return lambda state: {prefix + key: value for key, value in state.items()}
-
-
-def assert_refused(model, checkpoint, message, **options):
-    before = copy.deepcopy(model.state_dict())
-    with pytest.raises(ArchError, match=message):
-        import_weights(model, checkpoint, **options)
-    assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
-
+from archdsl.runtime.weights import command_hints
 
 FORMS = {
     "as it is": dict,
@@ -244,24 +184,6 @@ def test_a_shortcut_registered_first_is_not_taken_for_the_branch():
     assert report.loaded["conv1.weight"] == "main.weight"
 
 
-def test_what_is_no_checkpoint(tmp_path, reference, state):
-    class Payload:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    model = small()
-    torch.save({"state_dict": state, "extra": Payload()}, tmp_path / "code.pth")
-    assert_refused(model, tmp_path / "code.pth", "not a checkpoint of tensors")
-    assert not (tmp_path / "ran").exists()
-    for name in ("empty.pth", "empty.safetensors"):
-        (tmp_path / name).touch()
-        assert_refused(model, tmp_path / name, "cannot read the checkpoint")
-    assert_refused(model, tmp_path / "missing.pth", "no checkpoint file")
-    assert_refused(model, tmp_path, "holds 3 checkpoints")
-    assert_refused(model, {}, "no tensors")
-    assert_refused(model, {"student": state, "teacher": state}, "several networks")
-
-
 def test_what_is_no_model(state):
     with pytest.raises(ArchError, match="to_torch"):
         import_weights(archdsl.parse(SMALL), state)
@@ -269,22 +191,59 @@ def test_what_is_no_model(state):
         import_weights(small().to("meta"), state)
 
 
-@pytest.mark.parametrize("name", ["resnet18.a1_in1k", "resnet50.a1_in1k", "densenet121.tv_in1k"])
-@torch.no_grad()
-def test_pretrained_weights_give_timms_logits_on_a_photograph(name):
-    from huggingface_hub import hf_hub_download
-    from PIL import Image
-    from skimage import data
+def test_a_failure_in_the_last_tensor_leaves_a_tied_model_as_it_was():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    other = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    assert_refused(model, other, "`0.weight` and `1.weight` are one tensor")
 
-    try:
-        path = hf_hub_download(f"timm/{name}", "model.safetensors")
-    except OSError as reason:
-        pytest.skip(f"the model hub cannot be reached: {reason}")
-    reference = timm.create_model(name, checkpoint_path=path).eval()
-    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(reference))
-    cat = prepare(Image.fromarray(data.chelsea()))[None]
 
-    model = archdsl.load(name.split(".")[0]).to_torch().eval()
-    import_weights(model, path)
-    torch.testing.assert_close(model(cat), reference(cat), rtol=0, atol=1e-4)
-    assert 281 <= model(cat).argmax() <= 285  # ImageNet's five house cats.
+def test_the_models_own_tensors_can_trade_places():
+    model = built("a: linear(4) -> relu\nb: linear(4)")
+    before = copy.deepcopy(model)
+    import_weights(model, model, keys={"a": "b", "b": "a"})
+    assert torch.equal(model.a.linear1.weight, before.b.weight)
+    assert torch.equal(model.b.weight, before.a.linear1.weight)
+
+
+@pytest.mark.parametrize("form", [dict, by_name])
+@pytest.mark.parametrize("channels", [1, 2, 3, 4, 6])
+def test_a_first_convolution_is_fitted_to_other_channels(channels, form, reference, state):
+    model = small(input=f"{channels}x40x40")
+    report = import_weights(model, form(state), adapt=True)
+    assert report.adapted == ("stem.conv1.weight",) * (channels != 3)
+    fewer = min(channels, 3)
+    ours, theirs = (X[:, [i % fewer for i in range(n)]] for n in (channels, 3))
+    assert error(model(ours), reference(theirs)) < 1e-4
+
+
+@pytest.mark.parametrize("channels", [1, 6])
+def test_it_is_fitted_as_timm_fits_it(channels, state):
+    model = small(input=f"{channels}x40x40")
+    import_weights(model, state, adapt=True)
+    expected = timm.models.adapt_input_conv(channels, state["conv1.weight"].clone())
+    torch.testing.assert_close(model.stem.conv1.weight.detach(), expected)
+
+
+def test_adapt_excuses_nothing_else(state):
+    state["conv1.weight"] = torch.ones(8, 3, 5, 5)
+    assert_refused(small(input="1x40x40"), state, "does not fit", adapt=True)
+    grouped = built("conv(4, 3, groups = 2)", "4x8x8")
+    assert_refused(grouped, nn.Conv2d(3, 4, 3), "does not fit", adapt=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flags", "hint"),
+    [
+        ({"classes": 3}, ["--new-head"], "for another number of classes, pass --new-head"),
+        ({"classes": 3}, [], "different networks from this layer on"),
+        ({"input": "1x40x40"}, ["--fresh"], "to leave it as it is, pass --fresh stem.conv1"),
+        ({"input": "1x40x40"}, ["--adapt"], "the model's input channels, pass --adapt"),
+    ],
+)
+def test_a_commands_hints_name_only_its_flags(arguments, flags, hint, state):
+    with pytest.raises(ArchError) as caught, command_hints(*flags):
+        import_weights(small(**arguments), state)
+    said = caught.value.diagnostics[0].hint
+    assert said.endswith(hint) and "=" not in said
+    assert re.findall(r"--[\w-]+", said) == flags

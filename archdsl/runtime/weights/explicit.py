@@ -1,0 +1,77 @@
+"""What the caller says about the match: which layers to leave, to ignore, and to pair."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from archdsl.diagnostics import ArchError, did_you_mean
+from archdsl.runtime.weights.extras import is_auxiliary
+from archdsl.runtime.weights.layers import Layer, Pairs, check_fit, inside, module_names
+from archdsl.runtime.weights.matching import match
+
+
+def named(layers: list[Layer], name: str, whose: str, hint: str | None = None) -> list[Layer]:
+    if found := inside(layers, name):
+        return found
+    known = module_names(layers) | {e.key for layer in layers for e in layer.entries.values()}
+    raise ArchError(f"the {whose} has no weights under `{name}`", hint or did_you_mean(name, known))
+
+
+def classifiers(ours: list[Layer]) -> list[Layer]:
+    """The last layer, and each auxiliary classifier's last."""
+    last = {layer.path[0] if is_auxiliary(layer) else None: layer for layer in ours}
+    return [layer for layer in last.values() if layer.main.tensor.dim() > 1]
+
+
+def mark_fresh(ours: list[Layer], names: Iterable[str], new_head: bool) -> None:
+    for layer in classifiers(ours) * new_head:
+        layer.fresh = layer.name or "."
+    for name in names:
+        for layer in named(ours, name, "model"):
+            layer.fresh = name
+
+
+def mapped(
+    ours: list[Layer], theirs: list[Layer], keys: Mapping[str, str]
+) -> tuple[Pairs, list[Layer], list[Layer]]:
+    """The pairs that `keys` asks for, and the layers of each side that it leaves."""
+    if not isinstance(keys, Mapping) or not all(
+        isinstance(x, str) for x in (*keys, *keys.values())
+    ):
+        raise ArchError("`keys` must be a dictionary from the model's names to the checkpoint's")
+    our_tensors, their_tensors = (
+        {entry.key: (layer, role) for layer in side for role, entry in layer.entries.items()}
+        for side in (ours, theirs)
+    )
+    pairs: Pairs = {}
+    taken: set[Layer] = set()
+    tensors = [key for key in keys if key in our_tensors]
+    for key in tensors:
+        if keys[key] not in their_tensors:
+            raise ArchError(
+                f"the checkpoint has no tensor `{keys[key]}`",
+                did_you_mean(keys[key], their_tensors),
+            )
+        (layer, role), (source, its_role) = our_tensors[key], their_tensors[keys[key]]
+        entries = pairs.setdefault(layer, Layer(source.path, {})).entries
+        if role == its_role:  # A weight brings its bias along.
+            entries.update(source.entries | entries)
+        entries[role] = source.entries[its_role]
+        taken.add(source)
+    check_fit(pairs)
+
+    for name in sorted(keys.keys() - tensors, key=lambda name: (-name.count("."), name)):
+        backwards = name in their_tensors or (inside(theirs, name) and inside(ours, keys[name]))
+        hint = "`keys` goes from the model's names to the checkpoint's" if backwards else None
+        layers = [x for x in named(ours, name, "model", hint) if x not in pairs]
+        sources = [x for x in named(theirs, keys[name], "checkpoint") if x not in taken]
+        if layers and not sources:
+            raise ArchError(f"`keys` gives the checkpoint's `{keys[name]}` to two modules")
+        pairs |= match(layers, sources, backbone=False)
+        taken.update(sources)
+    done = {layer for name in keys.keys() - tensors for layer in inside(ours, name)} | set(pairs)
+    return (
+        {layer: source for layer, source in pairs.items() if not layer.fresh},
+        [layer for layer in ours if layer not in done],
+        [layer for layer in theirs if layer not in taken],
+    )

@@ -1,0 +1,63 @@
+"""What to suggest when a checkpoint does not fit."""
+
+from __future__ import annotations
+
+from archdsl.runtime.weights.errors import Remedy, WeightsError
+from archdsl.runtime.weights.explicit import classifiers
+from archdsl.runtime.weights.extras import networks
+from archdsl.runtime.weights.layers import Layer, Misfit, inside, other_channels
+from archdsl.runtime.weights.matching import new_modules
+from archdsl.runtime.weights.names import place
+from archdsl.runtime.weights.order import Ambiguous
+
+_LIVE = "pass the module that it came from, with an `example` of its input"
+
+
+def explain_ambiguity(error: Ambiguous) -> WeightsError:
+    when = f"neither names nor shapes tell; {_LIVE}, or if it is the first"
+    return WeightsError(
+        error.message,
+        Remedy(when, "keys", {error.ours.name: error.first.name}),
+        otherwise="neither names nor shapes tell; give the spec's layers the checkpoint's names",
+    )
+
+
+def explain_misfit(error: Misfit, ours: list[Layer], theirs: list[Layer]) -> WeightsError:
+    heads = classifiers(ours)
+    if new := new_modules(ours, theirs):
+        missing = inside(ours, new[0])[0]
+        error = Misfit.missing(missing)
+        if len(new) > 1 or missing not in heads:
+            counted = place(new[0].rpartition(".")[2])
+            when = "if that is new" + ", and not one that is numbered before it" * bool(counted)
+            return WeightsError(error.message, Remedy(when, "fresh", tuple(new)))
+
+    remedies = []
+    parts = [module for module in networks(theirs, ours) if len(module.layers()) < len(theirs)]
+    if len(parts) == 1 and len(parts[0].layers()) >= len(ours):
+        name = ".".join(parts[0].path)
+        remedies.append(Remedy(f"if the model is the checkpoint's `{name}`", "prefix", name))
+    if error.ours is None and error.theirs:
+        remedies.append(Remedy("if the model is the first part of that network", "backbone"))
+    elif error.ours in heads:
+        remedies.append(Remedy("for another number of classes", "new_head"))
+    if error.theirs and error.theirs.is_bare:
+        remedies.append(Remedy("if it is no weight", "ignore", error.theirs.name))
+    elif (
+        error.ours is ours[0]
+        and error.theirs
+        and other_channels(ours[0].main.tensor, error.theirs.main.tensor)
+    ):
+        remedies += [
+            Remedy("to fit it to the model's input channels", "adapt"),
+            Remedy("to leave it as it is", "fresh", ours[0].name),
+        ]
+    if not remedies and sorted(x.size for x in ours) == sorted(x.size for x in theirs):
+        when = f"the layers are the same but in another order; {_LIVE}, or to pair them by name"
+        return WeightsError(
+            error.message,
+            Remedy(when, "keys", {"the model's": "the checkpoint's"}),
+            otherwise="the spec and the checkpoint have the same layers in another order",
+        )
+    otherwise = "the spec and the checkpoint are different networks from this layer on"
+    return WeightsError(error.message, *remedies, otherwise=otherwise)

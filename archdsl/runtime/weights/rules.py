@@ -1,0 +1,130 @@
+"""What can be known of the running order of a module's children.
+
+A reading splits the children into runs. The order within each run is known; how the runs
+interleave is not. Readings come in tiers, and a later tier departs further from what the file says.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from archdsl.runtime.weights.agreement import Agreement
+from archdsl.runtime.weights.modules import Module, by_number
+from archdsl.runtime.weights.names import SHORTCUTS, place
+
+_NORM = re.compile(r"^(bn|norm)(?=\d+$)")
+
+
+class Run(NamedTuple):
+    members: tuple[Module, ...]
+    reversible: bool = False
+
+
+Reading: TypeAlias = tuple[Run, ...]
+
+
+class _Pair(Module):
+    """A convolution and the norm of its number, in the place of the convolution."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    agreement: Agreement
+    in_order: bool
+    """Whether the file lists its layers as their module did."""
+    paired: bool = False
+    """Whether `bn1` must be next to `conv1`."""
+    fixed: Mapping[object, tuple[str, ...]] = field(default_factory=dict)
+    """The order of the children, for modules of these patterns."""
+
+    def tiers(self, module: Module) -> list[list[Reading]]:
+        saved = (Run(tuple(module.children.values())),)
+        if len(module.children) == 1:
+            return [[saved]]
+        if self.fixed and (names := self.fixed.get(module.pattern())):
+            return [[(Run(tuple(module.children[name] for name in names)),)]]
+        if not self.in_order:
+            module = _in_pairs(module, adjacent=False) if self.paired else module
+            return [[self._by_series(module)], [self._with_lists_opened(module)]]
+        if isinstance(module, _Pair) or _is_layer_and_norm(module):
+            return [[saved]]
+        pairs = _in_pairs(module, adjacent=True)
+        tiers = [saved, _side_parts_free(module), self._by_series(pairs)]
+        tiers.append(self._with_lists_opened(pairs))
+        if self._numbers_contradict(module):
+            return [tiers[:3], tiers[3:]]
+        return [[reading] for reading in tiers]
+
+    def _numbers_contradict(self, module: Module) -> bool:
+        """Whether the file and the numbers give two orders, with reason to believe either."""
+        for name, members in module.series().items():
+            rising = by_number(members)
+            if members != rising and (
+                members != rising[::-1] or self.agreement.rises(name, members, module)
+            ):
+                return True
+        return False
+
+    def _by_series(self, module: Module) -> Reading:
+        """`conv1` comes before `conv2`, but `up1` may come before or after `up2`."""
+        numbered = [
+            Run(tuple(by_number(members)), not self.agreement.rises(name, members, module))
+            for name, members in module.series().items()
+        ]
+        named = [Run((child,)) for child in module.children.values() if not place(child.name)]
+        return (*numbered, *named)
+
+    def _with_lists_opened(self, module: Module) -> Reading:
+        """Lists may run in step, as when one holds each level's boxes and another its classes."""
+        lists = [child for child in module.children.values() if child.is_list]
+        if module.is_list or len(lists) < 2:
+            return self._by_series(module)
+        rest = Module(module.name, module.path)
+        rest.children = {name: c for name, c in module.children.items() if not c.is_list}
+        opened = [Run(tuple(by_number(list(child.children.values())))) for child in lists]
+        return (*self._by_series(rest), *opened)
+
+
+def _side_parts_free(module: Module) -> Reading:
+    """A block may register its shortcut or its scales anywhere, those of one size in running order."""
+    main: list[Module] = []
+    side: dict[object, list[Module]] = {}
+    for child in module.children.values():
+        if child.name in SHORTCUTS:
+            side[child] = [child]
+        elif child.leaf and child.leaf.is_scale:
+            side.setdefault(child.leaf.size, []).append(child)
+        else:
+            main.append(child)
+    return tuple(Run(tuple(members)) for members in (main, *side.values()))
+
+
+def _is_layer_and_norm(module: Module) -> bool:
+    """Such a module is in running order: the other order is another network."""
+    leaves = [child.leaf for child in module.children.values()]
+    kinds = {leaf.kind[1] for leaf in leaves if leaf and not leaf.is_scale}
+    return len(leaves) == len(kinds) == 2
+
+
+def _in_pairs(module: Module, adjacent: bool) -> Module:
+    """The module with `bn1` joined to `conv1`; with `adjacent`, only where they were saved so."""
+    if len(module.children) <= 2:
+        return module
+    index = {name: i for i, name in enumerate(module.children)}
+    paired = Module(module.name, module.path)
+    paired.children = dict(module.children)
+    for name in module.children:
+        partner = _NORM.sub("conv", name)
+        if partner == name or partner not in index or isinstance(paired.children[partner], _Pair):
+            continue
+        if not adjacent or abs(index[name] - index[partner]) == 1:
+            pair = _Pair(partner, module.path)
+            pair.children = {
+                n: module.children[n] for n in sorted((name, partner), key=index.__getitem__)
+            }
+            paired.children[partner] = pair
+            del paired.children[name]
+    return paired
