@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -14,10 +14,16 @@ from archdsl.diagnostics import ArchError
 from archdsl.runtime.weights.checkpoint import choose
 from archdsl.runtime.weights.errors import command_hints
 from archdsl.runtime.weights.explicit import mapped, mark_fresh, named
-from archdsl.runtime.weights.filling import adapted_keys, fill, mark_first_convolution
+from archdsl.runtime.weights.filling import (
+    adapted_keys,
+    fill,
+    mark_first_convolution,
+    sources_by_key,
+)
 from archdsl.runtime.weights.formats import read_file
 from archdsl.runtime.weights.hints import explain_ambiguity, explain_misfit
-from archdsl.runtime.weights.layers import COUNTER, Misfit, group_layers
+from archdsl.runtime.weights.layers import COUNTER, Misfit, Pairs, group_layers
+from archdsl.runtime.weights.live import fill_from_module
 from archdsl.runtime.weights.matching import match
 from archdsl.runtime.weights.order import Ambiguous
 from archdsl.runtime.weights.sources import Normalisation, locate, stated_normalisation
@@ -43,6 +49,15 @@ class Imported:
     """The model's keys that were fitted to another number of input channels."""
     normalisation: Normalisation | None = None
     """The `(mean, std)` that the source states, by channel of its own input, for pixels in 0…1."""
+    difference: float | None = None
+    """The outputs' relative difference on the example, if they were compared.
+
+    Where an output depends on a fresh layer, it is that of the layer's input.
+    """
+
+    @property
+    def compared(self) -> bool:
+        return self.difference is not None
 
     def __repr__(self) -> str:
         parts = [f"loaded {len(self.loaded)} tensors"]
@@ -55,6 +70,11 @@ class Imported:
             if keys:
                 more = f" and {len(keys) - 6} more" * (len(keys) > 6)
                 parts.append(f"{words}: {', '.join(keys[:6])}{more}")
+        if self.difference is None:
+            parts.append("outputs not compared")
+        else:
+            until = " up to the layers that were left" * bool(self.fresh)
+            parts.append(f"outputs compared{until}: they differ by {self.difference:.1g}")
         return "; ".join(parts)
 
 
@@ -62,6 +82,7 @@ def import_weights(
     model: nn.Module,
     checkpoint: Checkpoint,
     *,
+    example: torch.Tensor | Sequence[object] | None = None,
     new_head: bool = False,
     backbone: bool = False,
     fresh: str | Iterable[str] = (),
@@ -76,6 +97,9 @@ def import_weights(
     folder or a folder as Hugging Face lays it out. A `str` such as `"timm/resnet18.a1_in1k"` that
     is no path is fetched from Hugging Face; a `Path` never is. One that does not fit raises
     ArchError, which names the first tensor at fault, and the model is unchanged.
+
+    With a module and an `example` of the model's input, layers are matched by how they are
+    connected, and both modules are run. If they differ, the error names the first layer that does.
 
     `new_head` leaves the classifier as it is, so the class counts may differ. `backbone` lets the
     checkpoint go on after the model's last layer. `fresh` names other submodules to leave as they
@@ -98,7 +122,14 @@ def import_weights(
             f"weights go into a module, but this is a {type(model).__name__}",
             "make one with `to_torch()`",
         )
-    state = {k: v for k, v in model.state_dict().items() if isinstance(v, torch.Tensor)}
+    if example is not None and not isinstance(checkpoint, nn.Module):
+        raise ArchError(
+            "`example` is for a module, which can be run; a file or a state dict cannot",
+            "pass the module itself, or leave `example` out",
+        )
+    state = {
+        k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, torch.Tensor)
+    }
     ours = group_layers(state)
     if not ours:
         raise ArchError("the model has no weights")
@@ -111,30 +142,34 @@ def import_weights(
     theirs = group_layers(tensors)
     ignored = {layer for name in _several(ignore) for layer in named(theirs, name, "checkpoint")}
     theirs = [layer for layer in theirs if layer not in ignored]
+    difference = None
     try:
-        pairs, our_rest, their_rest = mapped(ours, theirs, keys or {})
-        pairs |= match(our_rest, their_rest, backbone)
+        given, our_rest, their_rest = mapped(ours, theirs, keys or {})
+
+        def by_state_dict() -> Pairs:
+            return given | match(our_rest, their_rest, backbone)
+
+        if example is not None and isinstance(checkpoint, nn.Module):
+            pairs, difference = fill_from_module(
+                model, checkpoint, example, ours, theirs, given, by_state_dict, backbone
+            )
+        else:
+            fill(model, pairs := by_state_dict())
     except Misfit as error:
         raise explain_misfit(error, ours, theirs) from None
     except Ambiguous as error:
         raise explain_ambiguity(error) from None
 
-    filled = {
-        entry.key: pairs[layer].entries[role]
-        for layer in ours
-        for role, entry in layer.entries.items()
-        if layer in pairs and role in pairs[layer].entries
-    }
-    adapted = adapted_keys(pairs)
-    fill(model, filled, adapted)
+    filled = sources_by_key({layer: pairs[layer] for layer in ours if layer in pairs})
     read = {entry.key for entry in filled.values()}
     return Imported(
         loaded={key: entry.key for key, entry in filled.items()},
         fresh=_unlisted(state, filled),
         unused=_unlisted([*tensors, *others], read),
         beside=beside,
-        adapted=adapted,
+        adapted=adapted_keys(pairs),
         normalisation=normalisation,
+        difference=difference,
     )
 
 
@@ -144,7 +179,7 @@ def _read(checkpoint: Checkpoint) -> tuple[object, str | None, Normalisation | N
         config = getattr(checkpoint, "pretrained_cfg", None)  # timm's models have one.
         config = config if isinstance(config, Mapping) else {}
         stated = stated_normalisation(config.get("mean"), config.get("std"))
-        return checkpoint.state_dict(), None, stated
+        return checkpoint.state_dict(keep_vars=True), None, stated
     if isinstance(checkpoint, str | os.PathLike):
         file, prefix, stated = locate(checkpoint)
         return read_file(file), prefix, stated

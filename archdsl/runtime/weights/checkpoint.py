@@ -24,7 +24,7 @@ class Chosen(NamedTuple):
     others: tuple[str, ...]
     """The keys of the other tensors in its state dict."""
     beside: tuple[str, ...]
-    """The names of all else that is saved."""
+    """The names of all else that is saved, averaged weights first."""
 
 
 def choose(saved: object, prefix: str | None, wanted: Iterable[torch.Tensor]) -> Chosen:
@@ -37,7 +37,8 @@ def choose(saved: object, prefix: str | None, wanted: Iterable[torch.Tensor]) ->
     parts = _under(whole, prefix) if prefix else whole
     name = _the_network(parts, Counter(tensor.numel() for tensor in wanted))
     others = tuple(key for key in whole[name] if key not in parts[name])
-    return Chosen(parts[name], others, tuple(_beside(saved, "", name)))
+    beside = sorted(_beside(saved, "", name), key=lambda key: AVERAGED.isdisjoint(words(key)))
+    return Chosen(parts[name], others, tuple(beside))
 
 
 def several_networks(names: list[str]) -> WeightsError:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import torch
 from torch import nn
 
@@ -29,7 +27,17 @@ def adapted_keys(pairs: Pairs) -> tuple[str, ...]:
     )
 
 
-def fill(model: nn.Module, filled: Mapping[str, Entry], adapted: tuple[str, ...]) -> None:
+def sources_by_key(pairs: Pairs) -> dict[str, Entry]:
+    return {
+        entry.key: theirs.entries[role]
+        for ours, theirs in pairs.items()
+        for role, entry in ours.entries.items()
+        if role in theirs.entries
+    }
+
+
+def fill(model: nn.Module, pairs: Pairs) -> None:
+    filled, adapted = sources_by_key(pairs), adapted_keys(pairs)
     state = model.state_dict(keep_vars=True)
     values = {
         key: _converted(Entry(key, state[key]), given, key in adapted)

@@ -121,7 +121,7 @@ def _unpickled(path: Path) -> object:
         ]
         with torch.serialization.safe_globals(stand_ins), path.open("rb") as file:
             saved = torch.load(file, map_location="cpu", weights_only=True, encoding="latin1")
-    if isinstance(saved, Mapping) and _holds_a_module(saved):
+    if isinstance(saved, Mapping) and _holds_only_modules(saved):
         raise ArchError(
             f"`{path}` holds a pickled model, which takes code to rebuild, so it is not loaded",
             "save its `state_dict()` instead",
@@ -151,5 +151,8 @@ class _ListStandIn:
         return []
 
 
-def _holds_a_module(saved: Mapping[object, object]) -> bool:
-    return any(getattr(value, "was_module", False) for value in (saved, saved.get("model")))
+def _holds_only_modules(saved: Mapping[object, object]) -> bool:
+    values = (saved, *saved.values())
+    inner = (item for value in values if isinstance(value, Mapping) for item in value.values())
+    has_tensors = any(isinstance(item, torch.Tensor) and item.dim() > 1 for item in inner)
+    return not has_tensors and any(getattr(value, "was_module", False) for value in values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 from archdsl.runtime.weights.layers import COUNTER, ROLES, Layer, Path, Size
 from archdsl.runtime.weights.names import Place, place
@@ -65,6 +65,20 @@ def by_number(members: list[Module]) -> list[Module]:
 
 def sizes(members: list[Module]) -> tuple[Size, ...]:
     return tuple(sorted(layer.size for member in members for layer in member.layers()))
+
+
+def twin_lists(root: Module) -> Iterator[tuple[Module, Module]]:
+    """Lists of one length side by side, unless they are numbered as `layer1` and `layer2` are."""
+    for module in root.walk():
+        lists = [
+            child
+            for child in module.children.values()
+            if child.is_list and all(str(i) in child.children for i in range(len(child.children)))
+        ]
+        for a, b in combinations([] if module.is_list else lists, 2):
+            x, y = place(a.name), place(b.name)
+            if len(a.children) == len(b.children) and not (x and y and x.series == y.series):
+                yield a, b
 
 
 def kept_its_order(layers: list[Layer]) -> bool:

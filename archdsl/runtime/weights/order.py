@@ -12,14 +12,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import combinations
 from typing import NamedTuple, TypeAlias
 
 from archdsl.diagnostics import ArchError
 from archdsl.runtime.weights.agreement import Agreement
 from archdsl.runtime.weights.layers import Layer, Misfit, Pairs, common_path, misfit
-from archdsl.runtime.weights.modules import Module, kept_its_order, module_tree
-from archdsl.runtime.weights.names import SHORTCUTS, place
+from archdsl.runtime.weights.modules import Module, kept_its_order, module_tree, twin_lists
+from archdsl.runtime.weights.names import SHORTCUTS
 from archdsl.runtime.weights.rules import Reading, Rules, Run
 
 _MOST_STATES = 500
@@ -80,35 +79,27 @@ def align(ours: list[Layer], theirs: list[Layer], open_end: bool) -> Pairs:
 def _check_lists(root: Module, pairs: Pairs) -> None:
     """Refuses two lists that fit both one after the other and in step.
 
-    A file lists them the same way in either case, so only the model's own grouping can tell.
+    A file holds them the same way in either case, so it takes a module of the model's for each.
     """
     filling = {theirs: ours for ours, theirs in pairs.items()}
-    position = {ours: i for i, ours in enumerate(pairs)}
-    for module in root.walk():
-        lists = [child for child in module.children.values() if child.is_list]
-        for a, b in combinations([] if module.is_list else lists, 2):
-            series = {numbered.series for x in (a, b) if (numbered := place(x.name))}
-            indices = [str(i) for i in range(len(a.children))]
-            if (place(a.name) and place(b.name) and len(series) == 1) or not all(
-                set(x.children) == set(indices) and filling.keys() >= set(x.layers())
-                for x in (a, b)
-            ):
-                continue
-            parts = [[filling[layer] for layer in x.layers()] for x in (a, b)]
-            ours = sorted(parts[0] + parts[1], key=position.__getitem__)
-            if common_path(ours) not in map(common_path, parts):
-                continue
-            items = [
-                x.children[i] for i in indices for x in ((a, b) if ours[0] in parts[0] else (b, a))
-            ]
-            in_step = [
-                layer
-                for item in items
-                for layer in sorted(item.layers(), key=lambda x: position[filling[x]])
-            ]
-            chosen = [pairs[layer] for layer in ours]
-            if in_step != chosen and not any(map(misfit, ours, in_step)):
-                raise Ambiguous.between(ours, chosen, in_step)
+    position = {theirs: i for i, theirs in enumerate(filling)}
+
+    def in_order(*modules: Module) -> list[Layer]:
+        return sorted((x for module in modules for x in module.layers()), key=position.__getitem__)
+
+    for lists in twin_lists(root):
+        if not all(layer in filling for module in lists for layer in module.layers()):
+            continue
+        a, b = sorted(lists, key=lambda module: position[in_order(module)[0]])
+        chosen = in_order(a, b)
+        ours = [filling[layer] for layer in chosen]
+        homes = [common_path(map(filling.__getitem__, module.layers())) for module in lists]
+        if all(home != common_path(ours) and not home[-1].isdecimal() for home in homes):
+            continue
+        items = (module.children[str(i)] for i in range(len(a.children)) for module in (a, b))
+        in_step = [layer for item in items for layer in in_order(item)]
+        if in_step != chosen and not any(map(misfit, ours, in_step)):
+            raise Ambiguous.between(ours, chosen, in_step)
 
 
 def _best(orders: list[_Order]) -> list[_Order]:

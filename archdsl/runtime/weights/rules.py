@@ -89,7 +89,7 @@ class Rules:
 
 
 def _side_parts_free(module: Module) -> Reading:
-    """A block may register its shortcut or its scales anywhere, those of one size in running order."""
+    """A block may list its shortcut or its scales anywhere. Scales of one size stay in order."""
     main: list[Module] = []
     side: dict[object, list[Module]] = {}
     for child in module.children.values():

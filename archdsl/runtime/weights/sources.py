@@ -18,7 +18,7 @@ _HUB = "hf:"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?", re.ASCII)
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 _OTHER_FILES = (".json", ".pkl", ".npz", ".h5", ".onnx", ".zip", ".gz")
-_RUN, _RUN_WEIGHTS = "run.json", "weights.safetensors"
+_RUN, _RUN_WEIGHTS, _RUN_CHECKPOINT = "run.json", "weights.safetensors", "checkpoint.safetensors"
 _CONFIG, _PREPROCESSOR = "config.json", "preprocessor_config.json"
 _USUAL_FILES = tuple(
     name + index
@@ -64,7 +64,9 @@ def locate(source: str | os.PathLike[str]) -> Located:
             raise ArchError(f"there is no checkpoint file or folder at `{name}`", _near(name))
         path = _download(name)
     if not path.is_dir():
-        described = path.name in (*_USUAL_FILES, _RUN_WEIGHTS) or SHARD.fullmatch(path.name)
+        described = path.name in (*_USUAL_FILES, _RUN_WEIGHTS, _RUN_CHECKPOINT) or SHARD.fullmatch(
+            path.name
+        )
         return Located(path, prefix, _normalisation(path.parent) if described else None)
     return Located(_weights_of(path, name), prefix, _normalisation(path))
 
