@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from archdsl.runtime.weights.layers import Layer, Pairs, Size, common_path
 from archdsl.runtime.weights.modules import Module, by_number, module_tree, sizes
-from archdsl.runtime.weights.names import LAYER_TYPES, counts_upwards, place, words
+from archdsl.runtime.weights.names import LAYER_TYPES, PARTS, counts_upwards, place, words
 
 _Numbers: TypeAlias = dict[str, set[str]]
 
@@ -28,6 +28,7 @@ class Agreement:
 
     A word marks layers if both sides give it to equally many, or to equally many of one size. A
     layer can then only be filled by one with the same marks: `mu` by `fc_mu`, and not by `logvar`.
+    A word such as `block` counts only if both sides give it to layers of just the same sizes.
     """
 
     def __init__(self, ours: list[Layer], theirs: list[Layer]) -> None:
@@ -93,6 +94,8 @@ def _marks(ours: list[Layer], theirs: list[Layer], chosen: set[str]) -> dict[Lay
                 said[layer] |= words(numbered.series if numbered else name) - LAYER_TYPES
         counts.append(Counter((w, s) for x in layers for w in said[x] for s in (x.size, None)))
     equal = {key for key, count in counts[0].items() if count == counts[1][key]}
+    loose = {word for word, _ in (counts[0].keys() | counts[1].keys()) - equal} & PARTS
+    equal = {(word, size) for word, size in equal if word not in loose}
     everywhere = {word for word in whole_names if (word, None) in equal}
     return {
         layer: {word for word in own if word in everywhere or (word, layer.size) in equal}

@@ -80,8 +80,9 @@ def _under(whole: dict[str, Tensors], prefix: str) -> dict[str, Tensors]:
             if found:
                 places.setdefault((name, before), {})[key] = tensor
     if not places:
-        paths = (_join(name, key).split(".")[:-1] for name in whole for key in whole[name])
-        known = dict.fromkeys(part for path in paths for part in path[:3] if not part.isdigit())
+        paths = [_join(name, key).split(".")[:-1] for name in whole for key in whole[name]]
+        names = (part for depth in range(3) for path in paths for part in path[depth : depth + 1])
+        known = dict.fromkeys(name for name in names if not name.isdigit())
         raise ArchError(
             f"the checkpoint has no tensors under `{prefix}`",
             did_you_mean(prefix, known)

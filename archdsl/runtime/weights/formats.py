@@ -96,7 +96,12 @@ def _read(path: Path) -> object:
             "save a `state_dict()` with `torch.save` or with safetensors",
         ) from None
     except Exception as error:  # Both readers raise all kinds of errors on a damaged file.
-        raise ArchError(f"cannot read the checkpoint `{path}`: {first_line(error)}") from None
+        hint = (
+            None
+            if isinstance(error, PermissionError)
+            else "it may be incomplete, or of another kind"
+        )
+        raise ArchError(f"cannot read the checkpoint `{path}`: {first_line(error)}", hint) from None
 
 
 def _safetensors(path: Path) -> dict[str, torch.Tensor]:

@@ -23,6 +23,10 @@ _COUNT_UPWARDS = LAYER_TYPES | frozenset(
     {"block", "b", "unit", "stage", "s", "res", "branch", "inception", "mixed"}
     | {"denselayer", "denseblock", "transition", "down", "enc", "encoder"}
 )
+PARTS = _COUNT_UPWARDS | frozenset(
+    {"blocks", "layers", "stages", "features", "body", "stem", "head", "model", "net", "module"}
+)
+"""Words that two authors may draw around different layers."""
 _DECODERS = frozenset(["up", "upsample", "de", "dec", "decode", "decoder", "transpose"])
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")

@@ -54,6 +54,12 @@ def test_layers_of_one_name_and_other_shapes_do_not_trade_places():
     assert_refused(model, state, "mu")
 
 
+def test_a_common_word_may_be_drawn_around_other_layers():
+    model = built("first: linear(4)\nblock: linear(4) -> linear(2)")
+    state = linears("init_block", "middle") | linears("out", width=2)
+    assert taken(model, state) == ["init_block", "middle", "out"]
+
+
 def test_a_decoder_may_count_down():
     state = linears("dec3", "dec2", "dec1")
     assert taken(chain("a", "b", "c"), state) == ["dec3", "dec2", "dec1"]
