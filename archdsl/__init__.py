@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from archdsl.api import Network, load, parse
     from archdsl.diagnostics import ArchError, SpecError
-    from archdsl.engine import speed_up
-    from archdsl.runtime.inference import optimize
+    from archdsl.engine import explain, optimize, speed_up
     from archdsl.runtime.losses import margin_loss, reconstruction_loss
     from archdsl.runtime.weights import import_weights
 
@@ -20,6 +19,7 @@ __all__ = [
     "ArchError",
     "Network",
     "SpecError",
+    "explain",
     "import_weights",
     "load",
     "margin_loss",
@@ -32,9 +32,10 @@ __all__ = [
 _HOMES = {
     "ArchError": "diagnostics",
     "SpecError": "diagnostics",
+    "explain": "engine",
     "import_weights": "runtime.weights",
     "margin_loss": "runtime.losses",
-    "optimize": "runtime.inference",
+    "optimize": "engine",
     "reconstruction_loss": "runtime.losses",
     "speed_up": "engine",
 }

@@ -44,6 +44,11 @@ def test_a_pickled_module_trains_as_it_did(saved, kind):
     torch.testing.assert_close(gradients, saved["gradients"], rtol=1e-4, atol=1e-4)
 
 
+def test_a_pickled_module_leaves_its_pasted_fast_paths_for_the_engine(saved):
+    saved["models"]["default"](saved["x"])
+    assert "runs on the engine" in archdsl.explain(saved["models"]["default"]).splitlines()[0]
+
+
 PAGES = (STORED / "examples1.md").read_text("utf-8").split("\n## ")[1:]
 
 

@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -63,10 +64,8 @@ def trace(
     inputs = tuple([tracer.enter(x) for x in given])
     try:
         with _leaving_no_trace([*given, *model.parameters()]), tracer:
-            if forward is None:
-                result = observer.around(lambda: model(*args, **kwargs))
-            else:
-                result = observer.around(lambda: forward(model, *args, **kwargs))
+            run = model if forward is None else partial(forward, model)
+            result = observer.around(partial(run, *args, **kwargs))
         return Trace(inputs, tracer.calls, substituted(result, Tensor, tracer.value))
     finally:
         tracer.undo_writes()
@@ -186,6 +185,8 @@ class _Tracer(TorchFunctionMode):
         if name in _FACTS or (name == "type" and len(args) + len(kwargs) == 1):
             return func(*args, **kwargs)
         tensors = list(leaves((args, kwargs), Tensor))
+        if name == "_assert" and not tensors:
+            return func(*args, **kwargs)
         written = list(leaves(kwargs.get("out"), Tensor))
         if (
             kwargs.get("inplace")
@@ -214,3 +215,7 @@ class _Tracer(TorchFunctionMode):
             self.calls.append(call)
         self._observer.after(call, outputs if call.outputs else ())
         return result
+
+
+MODE_CODE = _Tracer.__torch_function__.__code__
+"""What runs beneath this code is the tracer's work or torch's, and not the module's."""

@@ -34,6 +34,9 @@ Each of two `factors` is kept for the other's gradient. A `view` shares its inpu
 no gradient flows through a `constant`.
 """
 WeightShapes: TypeAlias = dict[str, tuple[int, ...]]
+TorchArguments: TypeAlias = Mapping[str, Any]
+"""By name and without those that are None, with the name of the `function` too. A tensor has a
+`shape`, which starts with the batch."""
 OPS: dict[str, type[Op]] = {}
 """Every operation that a spec can name."""
 
@@ -137,6 +140,10 @@ class Op(_Frozen):
     sign: ClassVar[str] = ""
     """What a figure writes in a circle, in place of a box with its caption."""
     keeps: ClassVar[Saves] = "input"
+    torch_calls: ClassVar[str] = ""
+    """The names of the torch functions that may be this operation, with spaces between."""
+    torch_parameters: ClassVar[str] = ""
+    """Likewise, the names of their parameters in order."""
     hidden: ClassVar[bool] = False
     """Made by a statement, and not named in a spec."""
 
@@ -234,6 +241,11 @@ class Op(_Frozen):
     def function(self, *inputs: Shape) -> Code | None:
         """The expression that computes it without a module."""
         return None
+
+    @classmethod
+    def from_torch(cls, given: TorchArguments) -> Self | None:
+        """The operation that one of its `torch_calls` is with these arguments, if it is one."""
+        return cls()
 
     @classmethod
     def signature(cls) -> str:

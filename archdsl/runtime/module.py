@@ -20,6 +20,7 @@ from torch import nn
 from archdsl import limits
 from archdsl.backends.pytorch import generate
 from archdsl.diagnostics import ArchError
+from archdsl.engine import speed_up
 from archdsl.ir.graph import Graph
 
 
@@ -54,6 +55,9 @@ def _module(source: str) -> ModuleType:
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
 
+    if "_replayed" in vars(module):
+        _move_to_the_engine(module)
+
     def reduce(instance: nn.Module) -> tuple[Any, ...]:
         return restore, (source, type(instance).__name__), instance.__getstate__()
 
@@ -61,6 +65,15 @@ def _module(source: str) -> ModuleType:
         if isinstance(value, type) and issubclass(value, nn.Module) and value.__module__ == name:
             copyreg.pickle(value, reduce)
     return sys.modules.setdefault(name, module)
+
+
+def _move_to_the_engine(module: ModuleType) -> None:
+    """Switches off the fast paths that release 0.1.0 pasted into a stored model's source."""
+    vars(module)["_is_eager"] = vars(module)["_is_small_inference"] = lambda x: False
+    for value in list(vars(module).values()):
+        if plain := getattr(getattr(value, "forward", None), "__wrapped__", None):
+            value.forward = plain
+            speed_up(value)
 
 
 def restore(source: str, class_name: str) -> Any:

@@ -4,11 +4,6 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten
 
-from archdsl.runtime.inference.convolution import target_for
-from archdsl.runtime.inference.recognise import recognise
-from archdsl.runtime.inference.rewrite import rewrite
-from archdsl.runtime.inference.trace import trace
-
 
 def with_statistics(model):
     """The model in evaluation mode, with batch norms far from the identity and of both signs."""
@@ -31,12 +26,3 @@ def assert_same(got, wanted, tolerance=None):
     for a, b in zip(got, wanted, strict=True):
         relative = tolerance or (1e-11 if b.dtype is torch.float64 else 1e-4)
         torch.testing.assert_close(a, b, rtol=0, atol=relative * b.abs().max().item())
-
-
-def steps(model, x):
-    """The operations that `optimize` would run for this input."""
-    with torch.no_grad():
-        graph, _ = trace(model, (x,), {})
-        recognise(graph)
-        rewrite(graph, target_for(x))
-    return [node.target for node in graph.nodes if node.op.startswith("call")]

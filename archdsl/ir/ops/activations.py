@@ -1,9 +1,9 @@
 """Activations and dropout: operations that keep the shape and act value by value."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from archdsl.ir.code import Code, Constant, Text, X, call, option
-from archdsl.ir.op import Op, Saves, WeightShapes
+from archdsl.ir.op import Op, Saves, TorchArguments, WeightShapes
 from archdsl.ir.options import Flag, Rate, Real
 from archdsl.ir.shapes import Capsules, Map, Shape, Vector, require_kind
 
@@ -30,6 +30,8 @@ class Relu(_Activation):
     """max(0, x)."""
 
     name, torch_class, torch_function = "relu", "ReLU", "F.relu"
+    torch_calls = "relu"
+    torch_parameters = "input inplace"
     keeps = "output"
 
 
@@ -37,6 +39,13 @@ class Relu6(_Activation):
     """min(max(0, x), 6)."""
 
     name, torch_class, torch_function = "relu6", "ReLU6", "F.relu6"
+    torch_calls = "relu6 hardtanh"
+    torch_parameters = "input min_val max_val inplace"
+
+    @classmethod
+    def from_torch(cls, given: TorchArguments) -> Self | None:
+        bounds = given.get("min_val"), given.get("max_val")
+        return cls() if given["function"] == "relu6" or bounds == (0, 6) else None
 
 
 class LeakyRelu(_Activation):

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from archdsl.diagnostics import Fault
 from archdsl.ir.code import Code, Constant, Text, X, call, option
-from archdsl.ir.op import Op, Saves
+from archdsl.ir.op import Op, Saves, TorchArguments
 from archdsl.ir.ops.windows import require_groups
 from archdsl.ir.options import Count, Offset, WrittenShape
 from archdsl.ir.reach import Reads
@@ -63,11 +63,23 @@ class PadChannels(Op):
 
     name = "pad_channels"
     category = "shape"
+    torch_calls = "pad"
+    torch_parameters = "input pad mode value"
     takes = (Map,)
     keeps = "nothing"
 
     width: Count
     before: Offset = 0
+
+    @classmethod
+    def from_torch(cls, given: TorchArguments) -> Self | None:
+        _, channels, *sides = given["input"].shape
+        zeros, fill = given["pad"], (given.get("mode", "constant"), given.get("value", 0))
+        if len(zeros) != 2 * len(sides) + 2 or any(zeros[:-2]) or min(zeros) < 0:
+            return None
+        return (
+            cls(width=channels + sum(zeros), before=zeros[-2]) if fill == ("constant", 0) else None
+        )
 
     def infer(self, *inputs: Shape) -> Shape:
         if self.width < inputs[0].channels:

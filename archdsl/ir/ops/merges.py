@@ -1,10 +1,11 @@
 """Operations that join tensors."""
 
 from collections.abc import Sequence
+from typing import Self
 
 from archdsl.diagnostics import Fault, Note
 from archdsl.ir.code import Call, Code, Operand, Text, X, call, option
-from archdsl.ir.op import Op
+from archdsl.ir.op import Op, TorchArguments
 from archdsl.ir.shapes import Map, MisalignedFault, Shape, is_unit, show
 
 
@@ -33,8 +34,15 @@ class Add(Op):
 
     name = "add"
     category = "merge"
+    torch_calls = "add"
+    torch_parameters = "input other"
     branches = (2, None)
     commutes, sign, keeps = True, "+", "nothing"
+
+    @classmethod
+    def from_torch(cls, given: TorchArguments) -> Self | None:
+        shapes = [getattr(given[name], "shape", None) for name in ("input", "other")]
+        return cls() if shapes[0] == shapes[1] else None
 
     def infer(self, *inputs: Shape) -> Shape:
         if not _aligned(inputs) or any(s.channels != inputs[0].channels for s in inputs[1:]):
@@ -53,8 +61,14 @@ class Concat(Op):
 
     name = "concat"
     category = "merge"
+    torch_calls = "cat concat"
+    torch_parameters = "tensors dim"
     branches = (1, None)
     keeps = "nothing"
+
+    @classmethod
+    def from_torch(cls, given: TorchArguments) -> Self | None:
+        return cls() if given.get("dim", 0) % len(given["tensors"][0].shape) == 1 else None
 
     def infer(self, *inputs: Shape) -> Shape:
         if not _aligned(inputs):

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from archdsl.ir.code import Code, Constant, call, option
-from archdsl.ir.op import Op, WeightShapes
+from archdsl.ir.op import Op, TorchArguments, WeightShapes
 from archdsl.ir.ops.windows import require_groups
 from archdsl.ir.options import Count, Epsilon, Flag, Positive, Real, Share
 from archdsl.ir.reach import Reads
@@ -34,10 +34,16 @@ class BatchNorm(_Affine):
     """
 
     name = "bn"
+    torch_calls = "batch_norm"
+    torch_parameters = "input running_mean running_var weight bias training momentum eps"
 
     eps: Epsilon = 1e-5
     momentum: Share = 0.1
     init: Real = 1.0
+
+    @classmethod
+    def from_torch(cls, given: TorchArguments) -> Self | None:
+        return cls.of({name: given[name] for name in ("eps", "momentum") if name in given})
 
     def warning(self, shape: Shape) -> tuple[str, str] | None:
         if not shape.sides or not is_unit(shape.sides):

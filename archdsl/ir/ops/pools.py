@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from fractions import Fraction
 from math import ceil, floor
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from archdsl.diagnostics import Fault
 from archdsl.ir.code import Code, Constant, Text, X, call, option
-from archdsl.ir.op import Op, Saves, same_as
+from archdsl.ir.op import Op, Saves, TorchArguments, same_as
 from archdsl.ir.ops.windows import Sides, Sliding
 from archdsl.ir.options import Flag, Padding, PerSide
 from archdsl.ir.reach import Reach, Reads, scaled
@@ -24,6 +24,15 @@ class _Pool(Sliding):
     stride: PerSide = same_as("kernel")
     padding: Padding = (0,)
     ceil: Flag = False
+
+    @staticmethod
+    def _window_of(given: TorchArguments) -> dict[str, object]:
+        return {
+            "kernel": given["kernel_size"],
+            "stride": given.get("stride") or given["kernel_size"],
+            "padding": given.get("padding", 0),
+            "ceil": given.get("ceil_mode", False),
+        }
 
     def window(self) -> Sides:
         return self.kernel
@@ -58,6 +67,13 @@ class MaxPool(_Pool):
     """The largest value in each window. With `ceil`, a last partial window counts."""
 
     name = "max_pool"
+    torch_calls = "max_pool1d max_pool2d max_pool3d"
+    torch_parameters = "input kernel_size stride padding dilation ceil_mode return_indices"
+
+    @classmethod
+    def from_torch(cls, given: TorchArguments) -> Self | None:
+        is_dilated = given.get("dilation", 1) not in (1, (1,), (1, 1), (1, 1, 1))
+        return None if is_dilated or given.get("return_indices") else cls.of(cls._window_of(given))
 
     def scratch(self, *inputs: Shape) -> int:
         return _INDEX * self.infer(*inputs).size
@@ -70,8 +86,17 @@ class AvgPool(_Pool):
     """The mean of each window. Padding counts as zeros unless `count_padding` is false."""
 
     name = "avg_pool"
+    torch_calls = "avg_pool1d avg_pool2d avg_pool3d"
+    torch_parameters = (
+        "input kernel_size stride padding ceil_mode count_include_pad divisor_override"
+    )
 
     count_padding: Flag = True
+
+    @classmethod
+    def from_torch(cls, given: TorchArguments) -> Self | None:
+        counted = {"count_padding": given.get("count_include_pad", True)}
+        return None if "divisor_override" in given else cls.of(cls._window_of(given) | counted)
 
     def module(self, *inputs: Shape) -> Code:
         return self._built("Avg", option("count_include_pad", self.count_padding, True))

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from functools import partial
 from math import prod
+from typing import Self
 
 from archdsl.diagnostics import Fault
 from archdsl.ir.code import Code, Constant, call, option
-from archdsl.ir.op import Op, Saves, WeightShapes
+from archdsl.ir.op import Op, Saves, TorchArguments, WeightShapes
 from archdsl.ir.ops.windows import Sides, Sliding, require_groups
 from archdsl.ir.options import Count, Flag, Init, Margin, Padding, PerSide
 from archdsl.ir.reach import Reads, sampled
@@ -47,6 +48,8 @@ class Conv(Sliding):
 
     name = "conv"
     category = "conv"
+    torch_calls = "conv1d conv2d conv3d"
+    torch_parameters = "input weight bias stride padding dilation groups"
 
     width: Count
     kernel: PerSide
@@ -56,6 +59,13 @@ class Conv(Sliding):
     dilation: PerSide = (1,)
     bias: Flag = True
     init: Init = "he"
+
+    @classmethod
+    def from_torch(cls, given: TorchArguments) -> Self | None:
+        width, _, *kernel = given["weight"].shape
+        options = {name: value for name, value in given.items() if name in cls.options}
+        found = {"width": width, "kernel": tuple(kernel), "bias": "bias" in given}
+        return cls.of({"padding": 0} | options | found)
 
     def window(self) -> Sides:
         return tuple([d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True)])

@@ -1,0 +1,7 @@
+"""The forms in which the parts of a fused operation are computed.
+
+`reference` has each part in torch's operators. On contiguous maps these are plain's own kernels:
+the fallback, the second derivative and the oracle. On channels-last maps they are what CUDA runs.
+`cpu` generates the norm's passes for this processor. `choice` picks a form for a device and a
+shape, and takes it only if `proof` finds it equal to plain.
+"""

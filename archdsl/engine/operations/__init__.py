@@ -1,0 +1,1 @@
+"""The operations that the passes put in the place of torch's calls."""

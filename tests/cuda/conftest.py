@@ -1,0 +1,32 @@
+"""Each test here runs on a GPU, and most also on the CPU with CUDA graphs imitated."""
+
+import pytest
+import torch
+from support.imitated_cuda import ImitatedGraph, imitate_cuda
+
+
+@pytest.fixture(params=["imitated", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    if request.param == "imitated":
+        imitate_cuda(monkeypatch)
+    return torch.device("cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Call it for the number of graph launches since the last call."""
+    launches = []
+    for kind in {torch.cuda.CUDAGraph, ImitatedGraph}:
+
+        def counted(self, replay=kind.replay):
+            launches.append(None)
+            replay(self)
+
+        monkeypatch.setattr(kind, "replay", counted)
+
+    def count():
+        number = len(launches)
+        launches.clear()
+        return number
+
+    return count
