@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
@@ -58,6 +59,11 @@ def is_replica(module: nn.Module) -> bool:
 
 def has_global_hooks() -> bool:
     return bool(_module._has_any_global_hook())
+
+
+def has_compiler() -> bool:
+    """Whether `torch.compile` has been imported, as it is by its first use."""
+    return "torch._dynamo" in sys.modules
 
 
 def has_hooks(x: Tensor) -> bool:

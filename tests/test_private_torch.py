@@ -21,6 +21,7 @@ def test_the_names_on_modules():
     assert "self" in private_torch.MODULE_CALL.co_varnames
     assert [len(table) for table in private_torch.members(model[0])] == [0, 2, 3]
     assert getattr(torch.compile(model, backend="eager"), private_torch.ORIGINAL) is model
+    assert private_torch.has_compiler()
     assert private_torch.is_replica(model._replicate_for_data_parallel())
     assert not private_torch.is_replica(model)
 

@@ -88,7 +88,10 @@ def test_instance_norm_at_batch_1_agrees_with_finite_differences():
 
 DILATED = """
 import torch, archdsl
-net = archdsl.parse("network N {\\n input 3x32x32\\n conv(21, 3) -> bn -> relu -> conv(21, 3, dilation = 2)\\n}")
+net = archdsl.parse('''network N {
+  input 3x32x32
+  conv(21, 3) -> bn -> relu -> conv(21, 3, dilation = 2)
+}''')
 grads = []
 for plain in True, False:
     torch.manual_seed(0)

@@ -51,9 +51,9 @@ def test_random_cases_between_unreadable_pages(lanes, dtype, monkeypatch):
         return fenced(shape, dtype, rng.random() < 0.7).copy_(torch.randn(shape))
 
     monkeypatch.setattr(norms, "new_map", lambda like, shape: new(*shape))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: rng.randint(1, 5))
     kinds = [(True, True, inf, False), (True, False, 6.0, True), (False, True, None, False)]
     for training, adds, top, accumulates in kinds * 12:
-        monkeypatch.setattr(torch, "get_num_threads", lambda parts=rng.randint(1, 5): parts)
         batch, width, rows, columns = (
             rng.randint(2, 3),
             rng.randint(1, 50),

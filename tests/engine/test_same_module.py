@@ -107,7 +107,8 @@ def gradients_have_the_layout_of_plain(model, x):
         grads += torch.autograd.grad(loss_of(model(x)), [x, *sources], create_graph=again)
     penalty = sum(grad.square().sum() for grad in grads[-len(sources) - 1 :])
     grads += torch.autograd.grad(penalty, [x, *sources], materialize_grads=True)
-    return grads, [grad.is_contiguous() for grad in grads]
+    # Torch's own second derivative of a convolution gives its weight's gradient transposed.
+    return grads, [grad.view(-1) for grad in grads[: -len(sources)]]
 
 
 @scenario
@@ -417,6 +418,13 @@ def test_part_of_a_stage_and_a_change_to_its_output():
         return out.view(-1)
 
     assert_same(*build_pair(EVERY_PATTERN), use)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_dense_layers_with_and_without_a_norm_share_a_buffer(path, monkeypatch):
+    layers = "stage a: 2 x dense { bn -> conv(5, 1) }\nstage b: 2 x dense { conv(4, 3) }"
+    text = f"network N {{\ninput 3x5x4\n{layers}\nbn\n}}"
+    assert_same(*build_pair(text, monkeypatch, path))
 
 
 def test_a_model_in_bfloat16():

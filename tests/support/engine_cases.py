@@ -14,8 +14,8 @@ from torch import nn
 
 import archdsl
 
-ACTIVATIONS = """relu relu relu relu6 leaky_relu(0.2) prelu prelu(true) elu selu gelu silu mish softplus
-hardswish hardsigmoid tanh sigmoid softmax log_softmax""".split()  # noqa: SIM905
+ACTIVATIONS = """relu relu relu relu6 leaky_relu(0.2) prelu prelu(true) elu selu gelu silu mish
+softplus hardswish hardsigmoid tanh sigmoid softmax log_softmax""".split()  # noqa: SIM905
 BLOCKS = """
 block unit(body, extra, stride, shortcut) {
   residual(shortcut = shortcut) { body -> conv(input.channels + extra, 3, stride = stride) -> bn }

@@ -37,7 +37,6 @@ block single(growth) { dense { bn(eps = 0.01, momentum = 0.3) -> relu -> conv(gr
 block linear_entry(growth) { dense { bn -> conv(growth, 1) -> tanh -> dropout(0.25) } }
 block conv_entry(growth) { concat(identity, conv(growth, 3) -> bn -> relu) }
 block uneven(index) { dense { bn -> relu -> conv([3, 5, 2][index], 1) } }
-block bare(growth) { dense { conv(growth, 1) } }
 block growing(index) { dense { bn -> relu -> conv([2, 3, 7][index], 1) } }
 block reread(width) {
   first: conv(width, 3) -> bn
@@ -53,7 +52,6 @@ network Mixed {
   stem: conv(5, 3, bias = false) -> bn -> relu -> max_pool(3, stride = 1, padding = 1)
   stage wide: 1 x pyramid(7)
   stage grown: 3 x narrow(3)
-  bare(2)
   down: bn -> relu -> conv(6, 1) -> avg_pool(2)
   stage last: 1 x post(9, stride = 2)
   head: bn -> relu -> global_avg_pool -> flatten -> linear(4)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from archdsl import private_torch
 from archdsl.capture import Call, Observer, Value, leaves, trace
 from archdsl.diagnostics import ArchError
 from archdsl.runtime.weights.formats import first_line
@@ -129,7 +129,7 @@ class _Sampler(Observer):
 def _evaluating(model: nn.Module) -> Iterator[None]:
     """Sets the flags themselves, since `train` would lose a frozen norm's, and may do more."""
     modes = {module: module.training for module in model.modules()}
-    compiles = "torch._dynamo" in sys.modules  # Asking for a stance imports it, which is slow.
+    compiles = private_torch.has_compiler()  # Asking for a stance imports it, which is slow.
     try:
         for module in modes:
             module.training = False
