@@ -27,11 +27,8 @@ CONVERT = "_apply"
 """The method of nn.Module behind `to`, `cuda`, `half` and the like."""
 OPERATOR_HOMES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft)
 """Their functions all report to a function mode."""
-QUERIES = (
-    *(_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic),
-    *(_C._get_tracing_state, _C._is_tracing),
-)
-"""Functions that ask whether a tracer is at work."""
+QUERIES = (_C._get_tracing_state, _C._is_tracing)
+"""Functions that ask whether `torch.jit.trace` is at work."""
 TENSOR_BASE: type = _C.TensorBase
 LIBRARY: str = _C.__file__
 """The shared library through which torch's OpenMP runtime can be found."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import update_wrapper
-from types import FunctionType, new_class
+from types import FunctionType, SimpleNamespace, new_class
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, ref
 
@@ -33,7 +33,7 @@ def speed_up(model: Model) -> Model:
         )
     if isinstance(model, type) and issubclass(model, nn.Module):
         if not is_sped_up(model):
-            _take_over(model, model.forward)
+            _take_over(model, SimpleNamespace(forward=model.forward))
     elif isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         speed_up(model.module)
     elif not isinstance(model, nn.Module):
@@ -66,13 +66,14 @@ def _call(module: nn.Module, plain: Forward, args: tuple[Any, ...], kwargs: dict
     return runner.call(module, plain, args, kwargs)
 
 
-def _take_over(kind: type[nn.Module], plain: Forward) -> None:
+def _take_over(kind: type[nn.Module], source: Any) -> None:
+    """`source.forward` is looked up on each call, so that a later patch of it counts."""
     is_compiling, is_inspected, call = torch.compiler.is_compiling, INSPECTING.get, _call
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or is_inspected():
-            return plain(self, *args, **kwargs)
-        return call(self, plain, args, kwargs)
+            return source.forward(self, *args, **kwargs)
+        return call(self, source.forward, args, kwargs)
 
     convert = getattr(kind, private_torch.CONVERT)
 
@@ -84,9 +85,9 @@ def _take_over(kind: type[nn.Module], plain: Forward) -> None:
 
     PASSES_ON.add(forward.__code__)
     # TorchScript reads the source of the wrapped function, but the globals of the wrapper.
-    home = getattr(plain, "__globals__", globals())
+    home = getattr(source.forward, "__globals__", globals())
     wrapper = FunctionType(forward.__code__, home, closure=forward.__closure__)
-    kind.forward = update_wrapper(wrapper, plain)
+    kind.forward = update_wrapper(wrapper, source.forward)
     setattr(kind, private_torch.CONVERT, converted)
 
 
@@ -108,7 +109,7 @@ def _subclass(base: type[nn.Module]) -> type[nn.Module]:
     kind: type[nn.Module] = new_class(
         base.__name__, (base,), exec_body=lambda body: body.update(members, __reduce_ex__=reduce)
     )
-    _take_over(kind, base.forward)
+    _take_over(kind, base)
     _SUBCLASSES[base] = ref(kind)
     return kind
 

@@ -23,7 +23,7 @@ def explain(model: nn.Module) -> str:
     if not isinstance(model, nn.Module):
         raise ArchError(f"explain takes a torch module, not {type(model).__name__}")
     name = type(model).__name__
-    if not any(is_sped_up(type(module)) for module in model.modules()):
+    if not any(is_sped_up(type(module)) or runner_of(module) for module in model.modules()):
         return f"{name} runs as plain PyTorch. archdsl.speed_up(model) hands it to the engine."
     lines = list(_module(name, "", model, None))
     return "\n".join(lines) or (

@@ -28,7 +28,7 @@ Forward = Callable[..., Any]
 _MOST_ENTRIES, _MOST_UNDER_A_KEY = 32, 4
 _FREE_TRACES = 8
 """Past these, a call is traced only once its like has come several times."""
-_MOST_PATIENCE = 256
+_LEAST_PATIENCE, _MOST_PATIENCE = 2, 256
 
 
 @dataclass(eq=False)
@@ -58,7 +58,7 @@ class Runner(Inert):
         # frees the weights with the module, and not at some later collection.
         self.owner = weakref.ref(module, lambda _: self._release())
         self._planning, self._splitting = threading.RLock(), threading.Lock()
-        self._traces, self._patience = 0, 2
+        self._traces, self._served, self._patience = 0, 0, _LEAST_PATIENCE
         self._misses: Counter[Hashable] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,7 +90,9 @@ class Runner(Inert):
                 if changing
                 else forward(module, *args, **kwargs)
             )
-        self.last = entry
+        self.last, self._served = entry, self._served + 1
+        if self._served % _MOST_PATIENCE == 0:  # Tracing has paid, so it may be tried sooner.
+            self._patience = max(self._patience // 2, _LEAST_PATIENCE)
         if (plan := entry.plan) is None:
             return self._split(module, forward, args, kwargs)
         if entry.replays:

@@ -11,6 +11,7 @@ import random
 import signal
 import sys
 import types
+import warnings
 import weakref
 from collections import namedtuple
 
@@ -156,6 +157,10 @@ CHANGES = {
     "patched class": (
         lambda s, y: y,
         lambda p, _: p.setattr(nn.Conv2d, "forward", lambda s, x: F.conv2d(x, s.weight.sign())),
+    ),
+    "patched root": (
+        lambda s, y: y,
+        lambda p, _: p.setattr(Net, "forward", lambda s, x: s.second(x)),
     ),
     "patched instance": (
         lambda s, y: y,
@@ -310,6 +315,20 @@ def test_a_hook_leaves_only_its_own_block_to_plain_pytorch():
     assert ["layer2.0", "runs", "on", "the"] in lines
     model(torch.randn(2, 3, 8, 8))
     assert is_planned(model)
+
+
+def test_code_that_asks_for_a_function_mode_takes_the_path_that_it_always_does():
+    """Without one, torch's encoder skips padded tokens and gives zeros for them."""
+
+    def encoded(self, y):
+        padding = torch.arange(3).expand(2, 3) > 1
+        return self.encoder(y.flatten(2)[..., :24], src_key_padding_mask=padding)
+
+    models = pair(encoded)
+    layer = nn.TransformerEncoderLayer(24, 2, 8, batch_first=True)
+    models[0].encoder = models[1].encoder = nn.TransformerEncoder(layer, 1).double()
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        assert_same_calls(*[model.eval() for model in models])
 
 
 def test_two_states_in_turn_each_keep_their_plan():

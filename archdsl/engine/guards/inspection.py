@@ -28,7 +28,7 @@ from archdsl.engine.guards.watch import Watch
 
 INSPECTING = ContextVar("inspecting", default=False)
 PASSES_ON: set[CodeType] = set()
-"""The code of wrappers that, during an inspection, only call what they wrap."""
+"""The code of wrappers that, during an inspection, only call their `source.forward`."""
 
 _BENEATH_FUSED = ("batch_norm", "relu", "relu_", "max_pool2d")
 """What torch.nn.functional calls for the functions that a plan may replace."""
@@ -202,7 +202,8 @@ class _Inspector(Observer):
             if id(function) not in self._entered:
                 self._entered.add(id(function))
                 if code in PASSES_ON:
-                    self.reach.add(vars(function)["__wrapped__"], function.__name__)
+                    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+                    self.reach.add(dict(cells)["source"].cell_contents, "forward")
                 else:
                     self.reach.enter(function)
 
@@ -215,7 +216,8 @@ class _Inspector(Observer):
             if key not in self._lines:
                 self._lines.add(key)
                 try:
-                    self._check(frame, bytecode.read(code).lines[frame.f_lineno])
+                    if line := bytecode.read(code).lines.get(frame.f_lineno):
+                        self._check(frame, line)
                 except Unwatchable as error:
                     raise self._refuse(str(error)) from None
         return self._on_line
