@@ -82,6 +82,9 @@ class Runner(Inert):
                 else forward(module, *args, **kwargs)
             )
         entry = self._find(module, key) or self._trace(module, key, forward, args, kwargs)
+        if isinstance(entry, str):
+            self.last = entry
+            return forward(module, *args, **kwargs)
         if entry is None:
             changing = any(known.key == key for known in self.entries)
             self.last = f"its {'attributes' if changing else 'input shapes'} keep changing"
@@ -127,7 +130,8 @@ class Runner(Inert):
         forward: Forward,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-    ) -> Entry | None:
+    ) -> Entry | str | None:
+        """None if the call is not worth a trace, and a reason if the trace failed."""
         with self._planning:
             if entry := self._find(module, key):  # Another thread has just made it.
                 return entry
@@ -140,8 +144,7 @@ class Runner(Inert):
             except Refusal as refusal:
                 entry.refusal = str(refusal)
             except Exception as error:  # The call itself will raise it, and may not next time.
-                entry.refusal = f"its code raised {type(error).__name__}"
-                return entry
+                return f"its code raised {type(error).__name__}"
             else:
                 with torch.inference_mode(False), torch.no_grad():
                     entry.plan = Plan(found, self.frozen)

@@ -175,12 +175,16 @@ def _compare(net, rng, training, precision, offset, spoiled):
     for place, (ours, theirs, right) in enumerate(zip(got, usual, wanted, strict=True)):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         assert ours.is_contiguous() or not theirs.is_contiguous()
-        assert ours.isnan()[theirs.isnan()].all()
         if spoiled and place >= outputs:
-            continue  # What torch's ReLU6 hands back at a NaN depends on the vector width.
-        # oneDNN's bfloat16 kernels may multiply a few neighbouring pixels by zero.
-        assert not spoiled or torch.equal(ours.isnan()[1:], theirs.isnan()[1:])
-        right = right.masked_fill(ours.isnan(), torch.nan) if spoiled else right
+            # Which of a gradient's values a NaN reaches differs among torch's own kernels: some
+            # multiply it by the padding's zeros, and ReLU6 stops it in vector code only.
+            assert ours.isnan().any() or not theirs.isnan().any()
+            continue
+        assert ours.isnan()[theirs.isnan()].all()
+        if spoiled and autocast:
+            # oneDNN's bfloat16 kernels, in either layout, multiply a neighbouring pixel by zero.
+            assert training or not ours[1:].isnan().any()
+            right = right.masked_fill(ours.isnan(), torch.nan)
         if not _error(ours, right) <= max(floor, 2 * _error(theirs, right)):
             return (
                 f"result {place}: {_error(ours, right):.1e}, and plain {_error(theirs, right):.1e}"
