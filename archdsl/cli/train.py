@@ -56,7 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="RUN",
         help="continue RUN; without RUN, continue the run at -o, or start it if there is none",
     )
-    tuning = "With --weights, the defaults are for fine-tuning: adam, batches of 32 and a warm-up."
+    tuning = "With --weights, the defaults are for fine-tuning: adam, small batches, warm-up."
     add = parser.add_argument_group("recipe", tuning).add_argument
     count, amount = _number(int, 1), _number(float, 0, 10**30)
     add("--epochs", type=count, metavar="N", help="default: 30")

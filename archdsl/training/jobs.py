@@ -36,13 +36,13 @@ class Prepared(NamedTuple):
 
 def prepare(spec: str, network: Network, data: Data, options: Mapping[str, Any]) -> Prepared:
     """All that a new run needs, short of its folder. `options` are fields of the recipe."""
-    _require_trainable(data)
+    images = _count_training_images(data)
     arguments, weights = network.settings, options.get("weights")
     source = pretrained.source_run(weights) if weights else None
     network, shape = _fit(network, data, bool(weights), source)
     objective = objective_of(network, len(data.classes))
     chosen = recipe.complete(
-        options, network, objective.has_margin, data.may_flip, processes.count()
+        options, network, objective.has_margin, data.may_flip, images, processes.count()
     )
     torch.manual_seed(chosen.seed)
     model, stated, frozen = network.to_torch(), None, tuple[str, ...]()
@@ -134,9 +134,10 @@ def resume(folder: Path, name: str | None, data_folder: str | None) -> tuple[Pat
         return _finish(folder, trainer, history)
 
 
-def _require_trainable(data: Data) -> None:
+def _count_training_images(data: Data) -> int:
+    """Refuses data that cannot train a classifier and test it."""
     shape = (1, 1, 1)
-    if not len(data.train(shape, None)):
+    if not (count := len(data.train(shape, None))):
         raise ArchError(
             f"`{data.folder}` has only test images", "name a folder that has a training split too"
         )
@@ -150,6 +151,7 @@ def _require_trainable(data: Data) -> None:
             f"there are no test images in `{data.folder}`",
             "give the classes at least 2 images each, or fill train/CLASS/ and test/CLASS/",
         )
+    return count
 
 
 def _fit(

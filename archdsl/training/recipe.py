@@ -12,7 +12,8 @@ from archdsl.ir.flat import flatten
 from archdsl.training.records import Recipe
 
 EPOCHS, BATCH_SIZE = 30, 128
-FINE_TUNING_BATCH_SIZE = 32
+FEW_IMAGES = 1000
+"""Below this, fine-tuning halves its batches, since a new classifier needs enough steps."""
 VERY_DEEP = 50
 
 
@@ -21,6 +22,7 @@ def complete(
     network: Network,
     has_margin: bool,
     may_flip: bool,
+    images: int,
     processes: int,
 ) -> Recipe:
     """The user's options, and for the rest the choices of the residual or the capsule papers.
@@ -30,7 +32,10 @@ def complete(
     side, tuning = min(network.input_shape[1:]), "weights" in options
     optimizer = options.get("optimizer", "adam" if has_margin or tuning else "sgd")
     epochs = options.get("epochs", EPOCHS)
-    batch_size = FINE_TUNING_BATCH_SIZE if tuning else BATCH_SIZE
+    batch_size = BATCH_SIZE
+    if tuning:  # Batch norm sees only its own process's share.
+        few = min(images, options.get("subset", images)) < FEW_IMAGES
+        batch_size = max(16 if few else 32, 8 * processes)
     defaults = {
         "epochs": epochs,
         "batch_size": batch_size + -batch_size % processes,
@@ -40,7 +45,7 @@ def complete(
         "weight_decay": 0.0001 if optimizer == "sgd" else 0,
         "schedule": "cosine",
         "warmup": min(1, epochs / 4) if tuning or _depth(network) >= VERY_DEEP else 0,
-        "shift": round(side / (16 if has_margin else 8)),
+        "shift": round(side / (16 if has_margin or tuning else 8)),
         "flip": may_flip,
         "seed": 0,
     }

@@ -7,7 +7,7 @@ from archdsl.training.recipe import complete, learning_rate
 
 
 def recipe(spec="resnet20", has_margin=False, **options):
-    return complete(options, archdsl.load(spec), has_margin, True, 1)
+    return complete(options, archdsl.load(spec), has_margin, True, 50_000, 1)
 
 
 def test_the_defaults_are_the_papers():
@@ -21,6 +21,7 @@ def test_starting_weights_bring_a_recipe_for_fine_tuning():
     tuned = recipe(weights="start.pt")
     assert (tuned.optimizer, tuned.lr, tuned.batch_size, tuned.warmup) == ("adam", 0.001, 32, 1)
     assert recipe(weights="start.pt", optimizer="sgd").lr == 0.01
+    assert (tuned.shift, recipe(weights="start.pt", subset=300).batch_size) == (2, 16)
 
 
 def test_only_very_deep_networks_warm_up():
