@@ -12,11 +12,13 @@ from archdsl.diagnostics import Fault, LimitFault
 from archdsl.elaborate.describing import describe, expect
 from archdsl.elaborate.values import NUMBERS, Bound, Native, Value
 
-_HALF = Fraction(1, 2)
+_SMALL = 2**62
 
 
 def normal(number: Value) -> Value:
     """The number in its one form: an int if it is exactly whole."""
+    if type(number) is int and -_SMALL < number < _SMALL:
+        return number
     if type(number) is float:
         if not math.isfinite(number):
             raise _too_large()
@@ -48,6 +50,8 @@ def _check_length(count: int) -> None:
 
 
 def _divide(a: Value, b: Value) -> Value:
+    if type(b) is int and type(a) is int and not a % b:
+        return a // b
     return a / b if float in (type(a), type(b)) else Fraction(a, b)
 
 
@@ -71,7 +75,14 @@ _ARITHMETIC: dict[str, Callable[[Value, Value], Value]] = {
     "%": operator.mod,
     "**": _power,
 }
-_ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_ORDER: dict[str, Callable[[Value, Value], Value]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_ON_WHOLE_NUMBERS = _ORDER | {"==": operator.eq, "!=": operator.ne}
+_ON_WHOLE_NUMBERS |= {symbol: _ARITHMETIC[symbol] for symbol in "+-*"}
 
 
 def equal(a: Value, b: Value) -> bool:
@@ -81,6 +92,9 @@ def equal(a: Value, b: Value) -> bool:
 
 
 def binary(symbol: str, a: Value, b: Value) -> Value:
+    if type(a) is int and type(b) is int and symbol in _ON_WHOLE_NUMBERS:
+        result = _ON_WHOLE_NUMBERS[symbol](a, b)
+        return result if -_SMALL < result < _SMALL else normal(result)
     if symbol in ("==", "!="):
         if {type(a), type(b)} == {str, Bound}:
             raise Fault(f"{describe(a)} is never equal to {describe(b)}", "leave out the quotes")
@@ -107,13 +121,17 @@ def calculate(function: Callable[..., Value], *arguments: Value) -> Value:
 
 
 def round_half_up(number: Value) -> int:
-    return math.floor(number + _HALF)  # type: ignore[no-any-return]
+    if type(number) is float:
+        return math.floor(number + 0.5)
+    return int((2 * number.numerator + number.denominator) // (2 * number.denominator))
 
 
 def _rounding(name: str, rule: Callable[[Value], int]) -> Native:
     def rounded(value: Value, multiple: Value = 1) -> Value:
         expect(value, "number", f"the argument of `{name}`")
         expect(multiple, "number", f"the multiple of `{name}`")
+        if type(multiple) is int and multiple == 1:
+            return rule(value)
         return rule(normal(_divide(value, multiple))) * multiple
 
     return Native(name, ("value", "multiple"), 1, rounded)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Self, TypeAlias
 
 from archdsl.diagnostics import Fault, Span
+from archdsl.elaborate.deriving import named
 from archdsl.elaborate.expressions import Evaluator
 from archdsl.elaborate.reporting import Reporter
 from archdsl.elaborate.values import (
@@ -96,7 +97,8 @@ class Frame:
 
     def let_value(self, node: tree.Let, scope: Scope) -> Value:
         if node.parameters is None:
-            return self.evaluator.value(node.value, scope, self.defaults)
+            value = self.evaluator.value(node.value, scope, self.defaults)
+            return named(self.into.derivation, node.name.text, value)
         home = Scope(scope.frozen())
         home.names[node.name.text] = function = Written(node, home).bare
         return function

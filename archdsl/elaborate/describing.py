@@ -6,12 +6,12 @@ from fractions import Fraction
 from typing import Literal
 
 from archdsl.diagnostics import Fault
-from archdsl.elaborate.values import NUMBERS, Bound, Chain, Tensor, Value
+from archdsl.elaborate.values import NUMBERS, Bound, Chain, Tensor, Value, plain
 
 
 def describe(value: Value, depth: int = 0) -> str:
     """A value as a message shows it."""
-    match value:
+    match value := plain(value):
         case bool():
             return str(value).lower()
         case int():
@@ -45,16 +45,16 @@ def not_a_step(value: Value) -> Fault:
 def expect(value: Value, kind: Literal["number", "whole", "flag", "list"], what: str) -> Value:
     """The value, if it is of this kind. `what` names its place in the message."""
     types, meaning = _KINDS[kind]
-    if type(value) not in types:
+    if type(value) not in types and type(plain(value)) not in types:
         hint = whole_hint(value) if kind == "whole" else None
-        if kind == "list" and type(value) is int:
+        if kind == "list" and type(plain(value)) is int:
             hint = f"`range({describe(value)})` counts from 0"
         raise Fault(f"{what} must be {meaning}, but is {describe(value)}", hint)
     return value
 
 
 def whole_hint(value: Value) -> str | None:
-    if type(value) in (Fraction, float):
+    if type(plain(value)) in (Fraction, float):
         return "choose numbers that divide, or say how to round: `floor`, `ceil` or `round`"
     return None
 

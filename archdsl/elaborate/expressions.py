@@ -6,14 +6,15 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal
 
-from archdsl.diagnostics import Fault, Span, did_you_mean, listed
-from archdsl.elaborate import arithmetic
+from archdsl.diagnostics import Fault, Span, listed
+from archdsl.elaborate import arithmetic, attributes, deriving
 from archdsl.elaborate.binding import name_arguments
 from archdsl.elaborate.describing import describe, expect, not_a_step
 from archdsl.elaborate.habits import name_hint
 from archdsl.elaborate.reporting import Reporter, origins
 from archdsl.elaborate.values import (
     BRANCHES,
+    NUMBERS,
     POISON,
     RUNNABLE,
     Arguments,
@@ -28,16 +29,17 @@ from archdsl.elaborate.values import (
     Poisoned,
     Primitive,
     Scope,
+    SharedScope,
     Tensor,
     Value,
     Written,
+    plain,
 )
 from archdsl.ir.builder import UNKNOWN
-from archdsl.ir.shapes import Map, folded, require_kind, show
+from archdsl.ir.derivation import Derivation, Derived
 from archdsl.syntax import tree
 
 _STEPS = (*RUNNABLE, Tensor)
-_ATTRIBUTES = ("channels", "rows", "columns", "shape", "stride")
 _EVALUATING = object()
 
 
@@ -45,13 +47,21 @@ class Evaluator:
     def __init__(self, reporter: Reporter) -> None:
         self.reporter = reporter
         self.no_defaults = Defaults({})
+        self.derivation = Derivation(UNKNOWN)
+        """That of the block being built, which takes note of every decision."""
         self._constants: dict[int, Value] = {}
+        self._trying = 0
 
     def value(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Value:
         if type(node) is tree.Literal:
             return node.value
         try:
-            self.reporter.work()
+            self.reporter.steps_left -= 1
+            if self.reporter.steps_left < 0:
+                self.reporter.work(0)
+            if type(node) is tree.Name:
+                value = self.find(node, scope)
+                return self._unambiguous(node, scope, value) if type(value) is Tensor else value
             return _RULES[type(node)](self, node, scope, defaults)
         except Fault as fault:
             raise fault.at(node.span) from None
@@ -74,7 +84,8 @@ class Evaluator:
     def step(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Value:
         """A value in the place of a layer, where a name that holds a number is passed over."""
         if type(node) is tree.Name:
-            return self._unambiguous(node, scope, self.find(node, scope, _STEPS))
+            value = self.find(node, scope, _STEPS)
+            return self._unambiguous(node, scope, value) if type(value) is Tensor else value
         return self.value(node, scope, defaults)
 
     def find(self, name: tree.Name, scope: Scope | None, types: tuple[type, ...] = ()) -> Value:
@@ -110,6 +121,8 @@ class Evaluator:
                 self.reporter.trace.pop()
             finally:
                 self._constants[key] = value
+                if value is POISON and self._trying:  # Nobody has seen that error.
+                    del self._constants[key]
         elif self._constants[key] is _EVALUATING:
             raise Fault(f"`{name.text}` is defined in terms of itself", span=name.span)
         return self._constants[key]
@@ -131,7 +144,7 @@ class Evaluator:
 
     def _unambiguous(self, node: tree.Name, scope: Scope, value: Value) -> Value:
         """Refuses a label that hides a block which could also be meant here."""
-        if type(value) is not Tensor or value.label != node.text or node.text == "input":
+        if value.label != node.text or node.text == "input":
             return value
         other = self.find(node, scope, RUNNABLE)
         if type(other) in RUNNABLE:
@@ -146,9 +159,6 @@ class Evaluator:
             )
         return value
 
-    def _name(self, node: tree.Name, scope: Scope, defaults: Defaults) -> Value:
-        return self._unambiguous(node, scope, self.find(node, scope))
-
     def _items(self, node: tree.Items, scope: Scope, defaults: Defaults) -> Value:
         return self._list([self.value(item, scope, defaults) for item in node.items])
 
@@ -161,36 +171,80 @@ class Evaluator:
         for value in self.typed("list", "what follows `in`", node.values, scope, defaults):
             self.reporter.work()
             inner = Scope(scope, {node.variable.text: value})
-            if node.condition is None or self.holds(node.condition, inner, defaults):
+            kept = node.condition is None or self.flag(node.condition, inner, defaults)
+            if deriving.pinned(self.derivation, kept):
                 items.append(self.value(node.item, inner, defaults))
         return self._list(items)
 
     def holds(self, condition: tree.Expression, scope: Scope, defaults: Defaults) -> bool:
-        return bool(self.typed("flag", "a condition", condition, scope, defaults))
+        return self.decide(self.flag(condition, scope, defaults))
+
+    def flag(self, condition: tree.Expression, scope: Scope, defaults: Defaults) -> Value:
+        return self.typed("flag", "a condition", condition, scope, defaults)
+
+    def decide(self, flag: Value, message: str = "") -> bool:
+        return self.derivation.decide(flag, message) if type(flag) is Derived else flag is True
+
+    def _untaken(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Value:
+        """What a part that these arguments skip would give, if that is simple to tell."""
+        if type(node) is tree.Literal:
+            return node.value
+        if not _is_simple(node):
+            return None
+        depth, self._trying = len(self.reporter.trace), self._trying + 1
+        try:
+            return self.value(node, scope, defaults)
+        except (Fault, Poisoned):
+            del self.reporter.trace[depth:]
+            return None
+        finally:
+            self._trying -= 1
 
     def _unary(self, node: tree.Unary, scope: Scope, defaults: Defaults) -> Value:
         if node.operator == "not":
-            return not self.holds(node.operand, scope, defaults)
-        return arithmetic.binary(node.operator, 0, self.value(node.operand, scope, defaults))
+            flag = self.flag(node.operand, scope, defaults)
+            return deriving.binary(self.derivation, "==", flag, False)
+        operand = self.value(node.operand, scope, defaults)
+        return deriving.binary(self.derivation, node.operator, 0, operand)
 
     def _binary(self, node: tree.Binary, scope: Scope, defaults: Defaults) -> Value:
         if node.operator in ("and", "or"):
-            left = self.holds(node.left, scope, defaults)
-            return (
-                left if left == (node.operator == "or") else self.holds(node.right, scope, defaults)
-            )
+            return self._logical(node, scope, defaults)
         a, b = self.value(node.left, scope, defaults), self.value(node.right, scope, defaults)
         if type(a) is tuple:
             self.reporter.work(len(a) // 8)
-        return arithmetic.binary(node.operator, a, b)
+        return deriving.binary(self.derivation, node.operator, a, b)
+
+    def _logical(self, node: tree.Binary, scope: Scope, defaults: Defaults) -> Value:
+        left = self.flag(node.left, scope, defaults)
+        settled = plain(left) == (node.operator == "or")
+        if type(left) is not Derived:
+            return left if settled else self.flag(node.right, scope, defaults)
+        right = (self._untaken if settled else self.flag)(node.right, scope, defaults)
+        if type(plain(right)) is not bool:
+            return self.decide(left)
+        return self.derivation.derive(plain(left if settled else right), node.operator, left, right)
 
     def _choice(self, node: tree.Choice, scope: Scope, defaults: Defaults) -> Value:
-        chosen = node.then if self.holds(node.condition, scope, defaults) else node.otherwise
-        return self.value(chosen, scope, defaults)
+        flag = self.flag(node.condition, scope, defaults)
+        arms = (node.then, node.otherwise) if plain(flag) else (node.otherwise, node.then)
+        if type(flag) is not Derived or not _is_simple(arms[0]):
+            self.decide(flag)
+            return self.value(arms[0], scope, defaults)
+        value = self.value(arms[0], scope, defaults)
+        if type(plain(value)) in NUMBERS:
+            other = self._untaken(arms[1], scope, defaults)
+            if type(plain(other)) in NUMBERS:
+                both = (value, other) if flag.value else (other, value)
+                return self.derivation.derive(plain(value), "if", flag, *both)
+        self.decide(flag)
+        return value
 
     def _index(self, node: tree.Index, scope: Scope, defaults: Defaults) -> Value:
         items = self.typed("list", "what is indexed", node.values, scope, defaults)
         position = self.typed("whole", "an index", node.position, scope, defaults)
+        if type(position) is Derived:
+            position = self.derivation.pin(position)
         if not -len(items) <= position < len(items):
             raise Fault(
                 f"there is no item {describe(position)} in {describe(items)}",
@@ -217,37 +271,19 @@ class Evaluator:
         return value
 
     def _attribute(self, node: tree.Attribute, scope: Scope, defaults: Defaults) -> Value:
-        tensor, name = self.tensor(node.owner, scope, defaults), node.name.text
-        owner, inner = tensor.owner, f"{tensor.label}.{name}"
-        if name not in _ATTRIBUTES and inner in owner.labels:
-            return Tensor(owner, owner.labels[inner], inner)
-        shape = owner.shapes[tensor.number]
-        if shape is UNKNOWN:
+        tensor = self.tensor(node.owner, scope, defaults)
+        if inner := attributes.inner_label(tensor, node.name.text):
+            return inner
+        if tensor.owner.shapes[tensor.number] is UNKNOWN:
             if self.reporter.diagnostics:
                 raise Poisoned
             raise Fault(
                 "the input's shape is not known yet", "move the `input` line above this one"
             )
-        match name:
-            case "channels":
-                return shape.channels
-            case "shape":
-                return tuple(shape)
-            case "rows" | "columns":
-                require_kind(shape, f".{name}", Map)
-                return shape.sides[-2:][0 if name == "rows" else -1]
-            case "stride":
-                entry = self.tensor(tree.Name(node.span, "input"), scope, defaults)
-                stride = entry.owner.stride_to(entry.number, owner, tensor.number)
-                return folded(stride)
-        prefix = f"{tensor.label}."
-        members = [label.removeprefix(prefix) for label in owner.labels if label.startswith(prefix)]
-        known = [*_ATTRIBUTES, *[member for member in members if "." not in member]]
-        hint = {"width": "write `.channels`, or `.columns`", "height": "write `.rows`"}.get(name)
-        raise Fault(
-            f"{describe(tensor)} ({show(shape)}) has no `{name}`",
-            hint or did_you_mean(name, known) or f"it has {listed(known)}",
-            node.name.span,
+        if node.name.text != "stride":
+            return attributes.size(tensor, node.name)
+        return attributes.stride(
+            tensor, self.tensor(tree.Name(node.span, "input"), scope, defaults)
         )
 
     def _chain(self, node: tree.Chain, scope: Scope, defaults: Defaults) -> Value:
@@ -271,36 +307,76 @@ class Evaluator:
         bound = base.rebound(arguments, defaults, sites)
         return self.settle(bound, node.span) if bound.callee.noun == "function" else bound
 
-    def settle(self, bound: Bound, span: Span) -> Value:
+    def settle(self, bound: Bound, span: Span, inline: bool = False) -> Value:
         """A function's result once it has all that it needs; until then, itself."""
         callee, given = bound.callee, bound.arguments
         if any(name not in given for name in callee.required):
             return bound
         if isinstance(callee, Native):
             values = given.get(BRANCHES) or [given[p] for p in callee.parameters if p in given]
-            result = arithmetic.calculate(callee.function, *values)
-            self.reporter.work(sum(len(v) for v in (*values, result) if type(v) is tuple) // 8)
+            result = deriving.native(self.derivation, callee, values)
+            self.reporter.work(sum([len(v) for v in (*values, result) if type(v) is tuple]) // 8)
             return result
         assert isinstance(callee, Written) and isinstance(callee.syntax, tree.Let)
-        defaults = bound.defaults or self.no_defaults
+        defaults, parameters = bound.defaults or self.no_defaults, []
+        if type(callee.scope) is SharedScope and not inline:  # It can be a function in Python.
+            given = {
+                n: deriving.named(self.derivation, n, v, "parameter") for n, v in given.items()
+            }
+            parameters = [v for n in callee.parameters if type(v := given.get(n)) is Derived]
         self.reporter.enter("in the function `{}`", (callee.name,), span)
-        result = self.value(
-            callee.syntax.value, self.enter(callee, given, bound, defaults), defaults
-        )
+        scope = self.enter(callee, given, bound, defaults)
+        result = self.value(callee.syntax.value, scope, defaults)
         self.reporter.trace.pop()
-        return result
+        if not parameters or type(result) is not Derived:
+            return result
+        return self.derivation.derive(result.value, "call", callee.name, result, *parameters)
 
-    def enter(self, callee: Written, given: Arguments, bound: Bound, defaults: Defaults) -> Scope:
-        """The scope of a callee's parameters. A parameter's default may use those before it."""
+    def enter(
+        self,
+        callee: Written,
+        given: Arguments,
+        bound: Bound,
+        defaults: Defaults,
+        follows: Callable[[Value], bool] | None = None,
+    ) -> Scope:
+        """The scope of a callee's parameters. A parameter's default may use those before it.
+
+        Values for which `follows` holds become arguments of the present derivation.
+        """
         scope = Scope(callee.scope)
         scope.sites.update(bound.sites)
-        for name, default in callee.syntax.parameters or ():
-            if name.text in given:
-                scope.names[name.text] = given[name.text]
+        for (_, name), default in callee.syntax.parameters or ():
+            if name in given:
+                value, free = given[name], True
             elif default is not None:
-                scope.names[name.text] = self.value(default, scope, defaults)
-                scope.sites[name.text] = (default, scope)
+                value = self.value(default, scope, defaults)
+                scope.sites[name] = (default, scope)
+                free = type(default) is tree.Literal or _is_constant(default)
+            else:
+                continue
+            if follows and free and follows(value):
+                value = deriving.as_argument(self.derivation, name, value)
+            scope.names[name] = value
         return scope
+
+
+def _is_simple(node: tree.Expression) -> bool:
+    """Whether it is only names, numbers and operators, and so quick to work out."""
+    if type(node) is tree.Binary:
+        return _is_simple(node.left) and _is_simple(node.right)
+    if type(node) is tree.Unary:
+        return _is_simple(node.operand)
+    if type(node) is tree.Choice:
+        return all(map(_is_simple, node[1:]))
+    if type(node) is tree.Attribute:
+        return node.name.text != "stride" and _is_simple(node.owner)
+    return type(node) in (tree.Name, tree.Literal)
+
+
+def _is_constant(default: tree.Expression) -> bool:
+    """Whether a parameter's default is the same whatever the other parameters are."""
+    return not any(type(node) is tree.Name for node in tree.walk(default))
 
 
 def unknown_name(name: tree.Name, known: set[str]) -> Fault:
@@ -323,7 +399,6 @@ def _stands_alone(callee: Callee) -> bool:
 
 
 _RULES: dict[type, Callable[[Evaluator, Any, Scope, Defaults], Value]] = {
-    tree.Name: Evaluator._name,
     tree.Items: Evaluator._items,
     tree.Comprehension: Evaluator._comprehension,
     tree.Unary: Evaluator._unary,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from archdsl.diagnostics import Fault, did_you_mean
-from archdsl.elaborate.values import Bound
+from archdsl.elaborate.values import Arguments, Bound
 from archdsl.ir.shapes import Shape
 
 _NAMES = {
@@ -70,9 +70,9 @@ def argument_hint(name: str, known: Collection[str]) -> str | None:
     return _hint(name, known, _ARGUMENTS)
 
 
-def refuse_written_input_channels(bound: Bound, shape: Shape) -> None:
+def refuse_written_input_channels(bound: Bound, given: Arguments, shape: Shape) -> None:
     """Catches `conv(3, 16, 3)`, `linear(512, 10)` and `bn(64)`, which would mean something else."""
-    given, name = bound.arguments, bound.callee.name
+    name = bound.callee.name
     numbers = [
         given[option]
         for option, (node, _) in bound.sites.items()

@@ -8,7 +8,8 @@ from archdsl.diagnostics import Fault, Span
 from archdsl.elaborate.context import Frame
 from archdsl.elaborate.describing import describe
 from archdsl.elaborate.reporting import origins
-from archdsl.elaborate.values import Arguments, Site, Tensor, Value
+from archdsl.elaborate.values import Arguments, Site, Tensor, Value, plain
+from archdsl.ir.derivation import Expression, Operand
 from archdsl.ir.ops.merges import Fallback
 from archdsl.ir.options import SHAPE
 from archdsl.ir.shapes import Shape, show, written
@@ -41,12 +42,17 @@ class Interface:
                 )
                 raise Fault("this network already has its input", hint)
             self.input_names.append("input")
-            run.into.set_entry(self._shape(run, node, "input"))
+            shape, axes = self._shape(run, node, "input")
+            run.into.set_entry(shape)
+            run.into.derivation.axes = tuple([a if type(a) is Expression else None for a in axes])
 
-    def _shape(self, run: Frame, node: tree.Input, name: str) -> Shape:
+    def _shape(self, run: Frame, node: tree.Input, name: str) -> tuple[Shape, tuple[Operand, ...]]:
+        """The shape, and the expression of each axis."""
         site = (node.shape, run.scope)
         if name not in self._given:
-            return _checked(run.evaluator.value(node.shape, run.scope, run.defaults), site)
+            value = run.evaluator.value(node.shape, run.scope, run.defaults)
+            shape, axes = _checked(plain(value), site), value if type(value) is tuple else (value,)
+            return shape, tuple(map(run.into.derivation.express, axes))
         site, declared = self._sites.get(name, site), node.shape
         shape = _checked(self._given[name], site)
         if (
@@ -59,7 +65,7 @@ class Interface:
                 f"write them all, channels first, as in `{declared.span.text}`",
                 site[0].span,
             )
-        return shape
+        return shape, tuple(shape)
 
     def _declare_named(self, run: Frame, node: tree.Input, label: tree.Name) -> None:
         run.check_label(label)
@@ -72,7 +78,7 @@ class Interface:
         if self.is_root:
             if self.optional and fallback is None:
                 raise Fault("an input that is required cannot follow one that is optional")
-            tensor = into.add_input(self._shape(run, node, label.text))
+            tensor = into.add_input(*self._shape(run, node, label.text))
             if fallback is not None:
                 tensor = into.add_layer(Fallback(), (tensor, fallback), node.span)[0]
         if tensor is None:

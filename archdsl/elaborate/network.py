@@ -10,6 +10,7 @@ from typing import NamedTuple
 from archdsl import limits
 from archdsl.diagnostics import Diagnostic, Fault, LimitError, LimitFault, Span, SpecError
 from archdsl.elaborate.binding import check_argument
+from archdsl.elaborate.deriving import is_argument
 from archdsl.elaborate.interface import missing_input
 from archdsl.elaborate.lint import undefined_names
 from archdsl.elaborate.program import Program
@@ -17,7 +18,7 @@ from archdsl.elaborate.reporting import Reporter
 from archdsl.elaborate.settings import parse_settings
 from archdsl.elaborate.sizes import OutOfSteps, size_hint
 from archdsl.elaborate.steps import Runner, complete, network_replacements, plain_data
-from archdsl.elaborate.values import Bound, Poisoned, Written
+from archdsl.elaborate.values import Bound, Poisoned, Value, Written
 from archdsl.files import description
 from archdsl.ir.builder import UNKNOWN, BlockBuilder
 from archdsl.ir.graph import Block, Graph
@@ -79,6 +80,11 @@ def _deep_stack() -> Iterator[None]:
         sys.setrecursionlimit(sys.getrecursionlimit() - _FRAMES_NEEDED)
 
 
+def _is_size(value: Value) -> bool:
+    """A network's flags choose its structure, so its class takes only the numbers."""
+    return type(value) is not bool and is_argument(value)
+
+
 class _Attempt:
     def __init__(
         self,
@@ -90,6 +96,7 @@ class _Attempt:
         self.program, self.network, self.settings = program, network, settings
         self.reporter, self.runner = reporter, Runner(reporter)
         self.root = BlockBuilder(UNKNOWN)
+        self.runner.evaluator.derivation = self.root.derivation
         self._trial_steps = limits.STEPS
 
     def faults_on(self, shape: Shape) -> list[Fault]:
@@ -139,7 +146,7 @@ class _Attempt:
         assert isinstance(callee, Written)
         self.reporter.enter("", (), name.span)
         arguments = complete(bound, defaults)
-        run = self.runner.call(callee, arguments, bound, self.root, 0, defaults, is_root=True)
+        run = self.runner.call(callee, arguments, bound, self.root, 0, defaults, _is_size, True)
         if self.reporter.diagnostics:
             return None
         assert run.interface

@@ -9,7 +9,7 @@ from archdsl import files, limits
 from archdsl.diagnostics import Diagnostic, Fault, LimitFault, Note, Source, Span
 from archdsl.elaborate.describing import describe
 from archdsl.elaborate.settings import is_setting
-from archdsl.elaborate.values import NUMBERS, Site
+from archdsl.elaborate.values import NUMBERS, Site, plain
 from archdsl.syntax import tree
 
 Visit: TypeAlias = tuple[str, tuple[object, ...], Span]
@@ -112,7 +112,11 @@ def origins(site: Site) -> list[Note]:
             if not isinstance(node, tree.Name):
                 continue
             holder = next((s for s in scope.outwards() if node.text in s.names), None)
-            if holder is None or type(holder.names[node.text]) not in (*NUMBERS, tuple, bool):
+            if holder is None or type(plain(holder.names[node.text])) not in (
+                *NUMBERS,
+                tuple,
+                bool,
+            ):
                 continue
             text = f"`{node.text}` is {describe(holder.names[node.text])}"
             origin = holder.sites.get(node.text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from archdsl.diagnostics import Fault, LimitFault, Note, Span, listed
 from archdsl.elaborate.built_in import BUILT_IN, IDENTITY, NONE
 from archdsl.elaborate.context import Context
+from archdsl.elaborate.deriving import binary
 from archdsl.elaborate.program import library
 from archdsl.elaborate.values import Arguments, Bound, Defaults, Poisoned, Tensor, Value, Written
 from archdsl.files import LIBRARY
@@ -14,7 +15,6 @@ from archdsl.ir.shapes import (
     MisalignedFault,
     Shape,
     Stride,
-    folded,
     is_unit,
     over,
     show,
@@ -48,13 +48,18 @@ def residual(
     if isinstance(callee, Written) and callee.parameters[:2] == _HANDED:
         _require_downsampled_map(callee, into.shapes[x], shape, stride)
 
+    handed = _handed(shortcut, into, x, y, defaults)
+
     def fill(inner: BlockBuilder) -> int:
-        return runner.apply(_handed(shortcut, shape, stride, defaults), inner, 0, defaults, place)
+        return runner.apply(handed, inner, 0, defaults, place)
 
     skip = runner.nest("group", "shortcut", "shortcut", into, x, place, fill)
     if into.shapes[skip] is UNKNOWN:
         return y
     if into.shapes[skip] == shape and (callee is not IDENTITY or is_unit(stride)):
+        if callee is IDENTITY:
+            for side in into.stride(y, x):
+                runner.evaluator.decide(binary(into.derivation, "==", side, 1))
         return into.add_layer(_ADD, (y, skip), span)[0]
 
     fits = [f"`{name}`" for name in _working_shortcuts(runner, into.shapes[x], shape, stride)]
@@ -85,10 +90,12 @@ def _require_downsampled_map(shortcut: Written, entry: Shape, shape: Shape, stri
         )
 
 
-def _handed(shortcut: Value, shape: Shape, stride: Stride, defaults: Defaults) -> Value:
+def _handed(shortcut: Value, into: BlockBuilder, x: int, y: int, defaults: Defaults) -> Value:
+    """The shortcut with the channels of `y`, and the stride from `x` to `y`."""
     if type(shortcut) is not Bound or type(shortcut.callee) is not Written:
         return shortcut
-    values = (shape.channels, folded(stride))
+    sides = into.stride(y, x, fold=True)
+    values = (into.axis(y, into.shapes[y].channel_dim - 1), sides[0] if len(sides) == 1 else sides)
     arguments = {
         name: value
         for name, value in zip(_HANDED, values, strict=True)
@@ -105,8 +112,9 @@ def _working_shortcuts(runner: Context, entry: Shape, shape: Shape, stride: Stri
         if isinstance(callee, Written) and callee.parameters[:2] == _HANDED:
             trial = runner.trial()
             defaults, builder = trial.evaluator.no_defaults, BlockBuilder(entry)
+            trial.evaluator.derivation = builder.derivation
             try:
-                handed = _handed(value, shape, stride, defaults)
+                handed = _handed(value, builder, 0, builder.tensor(shape, stride), defaults)
                 result = trial.apply(handed, builder, 0, defaults, callee.syntax.span)
             except LimitFault:
                 raise

@@ -12,6 +12,7 @@ from archdsl.elaborate.binding import check_replacement, name_arguments, replace
 from archdsl.elaborate.context import Context, Frame
 from archdsl.elaborate.interface import Interface
 from archdsl.elaborate.reporting import origins
+from archdsl.elaborate.schedules import Schedules, poison, scheduled
 from archdsl.elaborate.values import (
     Bound,
     Defaults,
@@ -31,7 +32,7 @@ class BodyRun(Frame):
         self, runner: Context, into: BlockBuilder, x: int, scope: Scope, defaults: Defaults
     ) -> None:
         super().__init__(runner, into, x, scope, defaults)
-        self._schedules: stages.Schedules = {}
+        self._schedules: Schedules = {}
         self.interface: Interface | None = None
         self._suffix = ""
         self._around_loops: list[Scope] = []
@@ -51,41 +52,47 @@ class BodyRun(Frame):
 
     def each(self, body: tree.Body) -> None:
         """Runs statements in the present scope."""
+        reporter = self.reporter
         for node in body.statements:
             if self._refused:
                 break
-            if not self._attempt(node.span, _RULES[type(node)], self, node):
-                stages.poison(node, self.scope)
+            depth = len(reporter.trace)
+            try:
+                reporter.work()
+                _RULES[type(node)](self, node)
+            except (Fault, Poisoned) as error:
+                self._recover(error, node.span, depth)
+                poison(node, self.scope)
                 if type(node) is not tree.Let:
                     self.x = self.into.tensor()
 
-    def _attempt(self, span: Span, action: Callable[..., None], *arguments: Any) -> bool:
-        depth = len(self.reporter.trace)
-        try:
-            self.reporter.work()
-            action(*arguments)
-        except LimitFault as fault:
-            raise fault.at(span) from None
-        except Fault as fault:
-            self.reporter.report(fault.at(span), depth)
-        except Poisoned:
-            del self.reporter.trace[depth:]
+    def _recover(self, error: Fault | Poisoned, span: Span, depth: int) -> None:
+        """Reports an error that was caught where the trace was `depth` long."""
+        if isinstance(error, LimitFault):
+            raise error.at(span) from None
+        if isinstance(error, Fault):
+            self.reporter.report(error.at(span), depth)
         else:
-            return True
-        return False
+            del self.reporter.trace[depth:]
 
     def _chain(self, chain: tree.Expression, into: BlockBuilder, x: int) -> int:
         """Runs a statement's chain step by step, so that each step can have its own error."""
-
-        def advance(step: tree.Expression) -> None:
-            nonlocal x
-            value = self.evaluator.step(step, self.scope, self.defaults)
-            x = self.runner.apply(value, into, x, self.defaults, step.span)
-            self.runner.record(step.span, into, x)
-
+        runner, scope, defaults, depth = (
+            self.runner,
+            self.scope,
+            self.defaults,
+            len(self.reporter.trace),
+        )
         for step in chain.steps if type(chain) is tree.Chain else (chain,):
-            if not self._attempt(step.span, advance, step):
+            try:
+                self.reporter.steps_left -= 1  # `apply` checks the limit.
+                value = self.evaluator.step(step, scope, defaults)
+                x = runner.apply(value, into, x, defaults, step.span)
+            except (Fault, Poisoned) as error:
+                self._recover(error, step.span, depth)
                 x = into.tensor()
+            if runner.line_shapes is not None:
+                runner.record(step.span, into, x)
         return x
 
     def _run(self, node: tree.Line) -> None:
@@ -112,7 +119,7 @@ class BodyRun(Frame):
 
     def _schedule(self, node: tree.Schedule) -> None:
         self.need_input(node.span)
-        before, self._schedules = self._schedules, stages.scheduled(self, node, self._schedules)
+        before, self._schedules = self._schedules, scheduled(self, node, self._schedules)
         self.each(node.body)
         self._schedules = before
 
@@ -172,7 +179,8 @@ class BodyRun(Frame):
         self.scope.sites[node.name.text] = (node.value, self.scope)
 
     def _require(self, node: tree.Require) -> None:
-        if not self.evaluator.holds(node.condition, self.scope, self.defaults):
+        flag = self.evaluator.flag(node.condition, self.scope, self.defaults)
+        if not self.evaluator.decide(flag, node.message):
             self._refused = True
             notes = origins((node.condition, self.scope))
             raise Fault(node.message, span=node.condition.span, notes=notes)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from fractions import Fraction
+from typing import NamedTuple
 
+from archdsl import limits
 from archdsl.diagnostics import Fault, Span, listed
 from archdsl.elaborate.binding import check_replacement, replaceable
 from archdsl.elaborate.built_in import IDENTITY, RESIDUAL
-from archdsl.elaborate.context import Context
+from archdsl.elaborate.context import Context, Replacements
+from archdsl.elaborate.deriving import is_argument, items, pinned, written
 from archdsl.elaborate.describing import describe, not_a_step, whole_hint
 from archdsl.elaborate.habits import refuse_written_input_channels
 from archdsl.elaborate.interface import Interface
@@ -23,19 +26,25 @@ from archdsl.elaborate.values import (
     Callee,
     Chain,
     Defaults,
+    Poisoned,
     Primitive,
     Scope,
     Tensor,
     Value,
     Written,
     key_of,
+    plain,
 )
 from archdsl.ir.builder import BlockBuilder
+from archdsl.ir.derivation import Derivation, Derived, Scalar
 from archdsl.ir.graph import Block
 from archdsl.ir.op import Op, OptionFault
+from archdsl.ir.shapes import Shape
 from archdsl.syntax import tree
 
 _PLAIN_DATA = (bool, int, Fraction, float)
+_STEPS_FOR_A_TRIAL = 1000
+_MAY_VARY = (Derived, tuple)
 
 
 class Runner(Context):
@@ -49,7 +58,9 @@ class Runner(Context):
         self, value: Value, into: BlockBuilder, x: int, defaults: Defaults, span: Span
     ) -> int:
         try:
-            self.reporter.work()
+            self.reporter.steps_left -= 1
+            if self.reporter.steps_left < 0:
+                self.reporter.work(0)
             if type(value) is Bound:
                 return self._bound(value, into, x, value.defaults or defaults, span)
             if type(value) is Chain:
@@ -97,7 +108,7 @@ class Runner(Context):
         self.replaced.add(target)
         given = {**defaults.table.get(target, {}), **bound.arguments}
         takes = value.callee.parameters if type(value) is Bound else ()
-        if given.get("init", 1) != 1 and "init" not in takes:
+        if "init" not in takes and pinned(into.derivation, given.get("init", 1)) != 1:
             raise Fault(
                 f"this `{target.name}` sets `init`, which its replacement cannot take",
                 "leave `init` out, or use a norm that has it",
@@ -133,15 +144,29 @@ class Runner(Context):
             inputs, arguments = [self.apply(c, into, x, defaults, span) for c in chains], {}
         for name in kind.operands:
             inputs.append(self.apply(arguments[name], into, x, defaults, span))
-        if len(bound.sites) > 1 or kind.category == "norm":
-            refuse_written_input_channels(bound, into.shapes[x])
+        options = []
+        if arguments:
+            express = into.derivation.express
+            for name, value in arguments.items():
+                if type(value) in _MAY_VARY and (expression := written(express, value)) is not None:
+                    options.append((name, expression))
+            if options:
+                options += [
+                    (name, expression)
+                    for name, followed in layer.followers
+                    for source, expression in options
+                    if source == followed and name not in arguments
+                ]
+                arguments = {name: plain(value) for name, value in arguments.items()}
+            if len(bound.sites) > 1 or (bound.sites and kind.category == "norm"):
+                refuse_written_input_channels(bound, arguments, into.shapes[x])
         key = (kind, key_of(arguments))
         if (op := self._ops.get(key)) is None:
             try:
                 op = self._ops[key] = kind.of(arguments)
             except OptionFault as fault:
                 raise _bad_option(fault, arguments[fault.option], bound) from None
-        return into.add_layer(op, tuple(inputs), span)[0]
+        return into.add_layer(op, tuple(inputs), span, None, tuple(options))[0]
 
     def _block(
         self,
@@ -153,26 +178,49 @@ class Runner(Context):
         defaults: Defaults,
         span: Span,
     ) -> int:
-        key = (callee, key_of(arguments), into.shapes[x], defaults, self.replacements)
-        if (block := self._blocks.get(key)) is not None:
-            self.reporter.work(len(block.outputs) // 4)
-            return into.add_block(block, (x,), span)
-        if callee.required == ("body",) and type(arguments["body"]) is int:
+        if callee.required == ("body",) and type(plain(arguments["body"])) is int:
             hint = f"write `{callee.name} {{ … }}`; a fully connected layer is `linear`"
             raise Fault(f"`{callee.name}` takes a body, not a number", hint)
-        self.reporter.enter("in the {} `{}`", (callee.noun, callee.name), span)
-        if any(type(value) is Body for value in arguments.values()) and _is_wrapper(callee):
+        if Body in map(type, arguments.values()) and _is_wrapper(callee):
             # Like `residual`, it only wires a body, whose layers stay with the caller's.
-            result = self.call(callee, arguments, bound, into, x, defaults).x
+            self.reporter.enter("in the {} `{}`", (callee.noun, callee.name), span)
+            result = self.call(callee, arguments, bound, into, x, defaults, None).x
             self.reporter.trace.pop()
             return result
-        inner = into.child(x)
-        run = self.call(callee, arguments, bound, inner, 0, defaults)
+        express, numbers, given = into.derivation.express, [], dict(arguments)
+        for name, value in arguments.items():
+            if is_argument(value) and name in callee.parameters:
+                given[name] = plain(value)
+                numbers += [(item, express(number)) for item, number in items(name, value)]
+        key = (callee, key_of(given), into.shapes[x], defaults, self.replacements)
+        if (block := self._blocks.get(key)) is not None:
+            self.reporter.work(len(block.outputs) // 4)
+            return into.add_block(block, (x,), span, arguments=tuple(numbers))
+        self.reporter.enter("in the {} `{}`", (callee.noun, callee.name), span)
+        inner = into.child(x, Derivation(into.shapes[x], into.derivation.level + 1))
+        inner.derivation.given = tuple([name for name, _ in numbers])
+        block = self.build(
+            _Call(self, callee, given, bound, defaults, self.replacements, into.shapes[x]), inner
+        )
         self.reporter.trace.pop()
-        block = inner.finish("block", callee.name, run.result, plain_data(run.scope))
         if not inner.borrows:
             self._blocks[key] = block
-        return into.add_block(block, tuple(inner.inputs.values()), span)
+        return into.add_block(block, tuple(inner.inputs.values()), span, arguments=tuple(numbers))
+
+    def build(self, call: _Call, into: BlockBuilder) -> Block:
+        """Runs a block's body in a builder of its own."""
+        for name, value in call.arguments.items():
+            if type(value) is Tensor:
+                place = (value.owner.derivation.level, value.owner.marks[value.number])
+                into.derivation.tensor_names[place] = name
+        around, self.evaluator.derivation = self.evaluator.derivation, into.derivation
+        try:
+            run = self.call(
+                call.callee, call.arguments, call.bound, into, 0, call.in_force, is_argument
+            )
+        finally:
+            self.evaluator.derivation = around
+        return into.finish("block", call.callee.name, run.result, plain_data(run.scope), call)
 
     def call(
         self,
@@ -182,11 +230,12 @@ class Runner(Context):
         into: BlockBuilder,
         x: int,
         defaults: Defaults,
+        follows: Callable[[Value], bool] | None,
         is_root: bool = False,
     ) -> BodyRun:
-        """Runs the body of a block or a network."""
+        """Runs the body of a block or a network. `follows` picks the arguments that may vary."""
         assert isinstance(callee.syntax, tree.Definition)
-        parameters = self.evaluator.enter(callee, arguments, bound, defaults)
+        parameters = self.evaluator.enter(callee, arguments, bound, defaults, follows)
         parameters.names.setdefault("input", Tensor(into, x))
         run = BodyRun(self, into, x, Scope(parameters), defaults)
         before = self.replacements
@@ -198,6 +247,51 @@ class Runner(Context):
         run.statements(callee.syntax.body)
         self.replacements = before
         return run
+
+
+class _Call(NamedTuple):
+    """The definition of a block in the graph: what was called, on what, and with what in force."""
+
+    runner: Runner
+    callee: Written
+    arguments: Arguments
+    bound: Bound
+    in_force: Defaults
+    replacements: Replacements
+    shape: Shape
+
+    def family(self) -> Hashable:
+        others: dict[str, Value] = {}
+        for name, value in self.arguments.items():
+            if type(value) is Tensor:
+                others[name] = None
+            elif not is_argument(value):
+                others[name] = value
+        kind = (type(self.shape), len(self.shape))
+        return self.callee, key_of(others), self.in_force, self.replacements, kind
+
+    def traits(self) -> dict[str, str]:
+        return {n: v.callee.name for n, v in self.arguments.items() if type(v) is Bound}
+
+    def defaults(self) -> dict[str, Scalar]:
+        return {
+            name.text: default.value
+            for name, default in self.callee.syntax.parameters or ()
+            if type(default) is tree.Literal and not isinstance(default.value, str | tuple)
+        }
+
+    def again(self, arguments: Mapping[str, Scalar], shape: Shape) -> Block | None:
+        runner = Runner(Reporter(self.runner.reporter.entry, _STEPS_FOR_A_TRIAL))
+        runner.replacements, given = self.replacements, {**self.arguments, **arguments}
+        into = BlockBuilder(shape, derivation=Derivation(shape, limits.CALL_DEPTH))
+        into.derivation.given = tuple(
+            [item for n, v in given.items() if is_argument(v) for item, _ in items(n, v)]
+        )
+        try:
+            block = runner.build(self._replace(arguments=given, shape=shape), into)
+        except (Fault, Poisoned, RecursionError):
+            return None
+        return None if runner.reporter.diagnostics else block
 
 
 def network_replacements(network: Callee, arguments: Arguments) -> list[tuple[Callee, Value]]:
@@ -226,9 +320,10 @@ def complete(bound: Bound, defaults: Defaults) -> Arguments:
 
 def plain_data(scope: Scope) -> dict[str, object]:
     """The numbers, flags and lists of them among the parameters that enclose a body's scope."""
+    names = (scope.parent or scope).names
     return {
         name: value
-        for name, value in (scope.parent or scope).names.items()
+        for name, value in zip(names, map(plain, names.values()), strict=True)
         if type(value) in _PLAIN_DATA
         or (type(value) is tuple and all(type(item) in _PLAIN_DATA for item in value))
     }

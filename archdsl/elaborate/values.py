@@ -1,7 +1,8 @@
 """The values of the language, and the scopes that name them.
 
 Values are immutable and hashable, so equal calls can share a block. Numbers are `int`,
-`Fraction`, or `float` where approximate. Lists and shapes are tuples.
+`Fraction`, or `float` where approximate. Lists and shapes are tuples. A number or a flag that
+follows from a block's arguments or input is `Derived`, and carries its expression.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from archdsl.diagnostics import Source, Span
 from archdsl.ir.builder import BlockBuilder
+from archdsl.ir.derivation import Derived
 from archdsl.ir.op import Op
 from archdsl.syntax import tree
 
@@ -48,6 +50,7 @@ class Primitive(Callee):
         needed = [name for name, o in op.options.items() if o.default is None and not o.follows]
         super().__init__(op.name, (*op.operands, *op.options), (*op.operands, *needed))
         self.op = op
+        self.followers = [(name, o.follows) for name, o in op.options.items() if o.follows]
 
 
 class Intrinsic(Callee):
@@ -202,9 +205,23 @@ class Tensor:
 RUNNABLE = (Bound, Chain, Body)
 
 
+def plain(value: Value) -> Value:
+    """The value, or the list of them, without expressions."""
+    if type(value) is Derived:
+        return value.value
+    if type(value) is tuple:
+        return tuple([item.value if type(item) is Derived else item for item in value])
+    return value
+
+
 def key_of(arguments: Arguments) -> Hashable:
     """With the types, because Python takes `true`, 1 and an approximate 1 for equal."""
-    return (*arguments.items(), *map(_type_of, arguments.values()))
+    if not arguments:
+        return ()
+    types = [*map(type, arguments.values())]
+    if tuple in types:
+        return (*arguments.items(), *map(_type_of, arguments.values()))
+    return (*arguments.items(), *types)
 
 
 def _type_of(value: Value) -> object:

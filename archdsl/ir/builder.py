@@ -8,13 +8,16 @@ from typing import NamedTuple
 
 from archdsl import limits
 from archdsl.diagnostics import Fault, LimitFault, Span
-from archdsl.ir.graph import Block, BlockKind, Node, Role, Weights
+from archdsl.ir.derivation import Applied, Called, Derivation, Derived, Entered, Operand, Written
+from archdsl.ir.graph import Block, BlockKind, Definition, Node, Role, Weights
 from archdsl.ir.op import Op
 from archdsl.ir.shapes import Shape, Stride, over, show, stride_on, times
 from archdsl.ir.unfold import open_all, unfold
 
 UNKNOWN = Shape()
 """The shape of a tensor after an error. What reads it is skipped, so errors do not cascade."""
+_new = tuple.__new__
+"""Makes a named tuple from all of its fields, in half the time that its class takes."""
 
 
 class _Rule(NamedTuple):
@@ -48,12 +51,33 @@ class BlockBuilder:
 
     A finished block's outputs are its result and then every labelled tensor, so that any of
     them can be used from outside. `prune` later drops those that are not.
+
+    A block that has arguments has a `derivation` of its own. A group or a stage adds to that of
+    the block around it.
     """
 
-    def __init__(self, shape: Shape, parent: BlockBuilder | None = None, entry: int = 0) -> None:
+    __slots__ = (
+        *("parent", "derivation", "shapes", "strides", "marks", "nodes", "labels", "inputs"),
+        *("borrows", "_names", "_counts", "_size", "_layouts"),
+    )
+
+    def __init__(
+        self,
+        shape: Shape,
+        parent: BlockBuilder | None = None,
+        entry: int = 0,
+        derivation: Derivation | None = None,
+    ) -> None:
         self.parent = parent
+        self.derivation: Derivation = derivation or (
+            parent.derivation if parent else Derivation(shape)
+        )
+        if not (parent or derivation):
+            self.derivation.axes = (None,) * len(shape)
         self.shapes = [shape]
-        self.strides = [stride_on(shape, ())]
+        self.strides: list[Stride] = [(1,) * len(shape.sides)]
+        self.marks: list[int] = [parent.marks[entry] if parent and not derivation else 0]
+        """What the derivation calls each tensor."""
         self.nodes: list[Node] = []
         self.labels: dict[str, int] = {}
         self.inputs = {0: entry}
@@ -61,23 +85,29 @@ class BlockBuilder:
         self.borrows = False
         """Whether it reads a tensor from outside, and so is of no use anywhere else."""
         self._names: set[str] = set()
+        self._counts: dict[str, int] = {}
         self._size = 0
         self._layouts: dict[Weights, object] = parent._layouts if parent else {}
 
-    def child(self, entry: int) -> BlockBuilder:
-        return BlockBuilder(self.shapes[entry], self, entry)
+    def child(self, entry: int, derivation: Derivation | None = None) -> BlockBuilder:
+        return BlockBuilder(self.shapes[entry], self, entry, derivation)
 
-    def tensor(self, shape: Shape = UNKNOWN, stride: Stride = ()) -> int:
+    def tensor(self, shape: Shape = UNKNOWN, stride: Stride = (), mark: int = 0) -> int:
         self.shapes.append(shape)
-        self.strides.append(stride_on(shape, stride))
-        return len(self.shapes) - 1
+        self.strides.append(stride)
+        self.marks.append(mark)
+        return len(self.marks) - 1
 
     def set_entry(self, shape: Shape) -> None:
         """Gives tensor 0 of a network its shape, once that is known."""
-        self.shapes[0], self.strides[0] = shape, stride_on(shape, ())
+        self.derivation.shape = self.shapes[0] = shape
+        self.derivation.axes = (None,) * len(shape)
+        self.strides[0] = stride_on(shape, ())
 
-    def add_input(self, shape: Shape) -> int:
-        tensor = self.tensor(shape)
+    def add_input(self, shape: Shape, axes: tuple[Operand, ...] = ()) -> int:
+        stride = stride_on(shape, ())
+        mark = self.derivation.enter(Entered(shape, axes or tuple(shape), stride))
+        tensor = self.tensor(shape, stride, mark)
         self.inputs[tensor] = 0
         return tensor
 
@@ -88,43 +118,77 @@ class BlockBuilder:
         parent = self.parent
         assert parent is not None, "labels do not outlive their block"
         self.borrows = True
+        self.derivation.borrows |= self.derivation is not parent.derivation
         outer = parent.borrow(owner, tensor)
         for inner, fed_by in self.inputs.items():
             if fed_by == outer:
                 return inner
+        shape, mark = parent.shapes[outer], parent.marks[outer]
         stride = over(parent.strides[outer], parent.strides[self.inputs[0]])
-        inner = self.tensor(parent.shapes[outer], stride)
+        if self.derivation is not parent.derivation:
+            express = self.derivation.express
+            axes = tuple([express(parent.axis(outer, axis)) for axis in range(len(shape))])
+            steps = tuple(map(express, parent.stride(outer, self.inputs[0])))
+            name = self.derivation.tensor_names.get((parent.derivation.level, mark), "other")
+            mark = self.derivation.enter(Entered(shape, axes, steps, name))
+        inner = self.tensor(shape, stride, mark)
         self.inputs[inner] = outer
         return inner
 
-    def stride_to(self, start: int, owner: BlockBuilder, tensor: int) -> Stride:
-        """The stride from one of our tensors to one of an enclosing or enclosed block."""
-        stride = owner.strides[tensor]
-        while owner is not self and owner.parent and self._encloses(owner):
-            stride, owner = times(owner.parent.strides[owner.inputs[0]], stride), owner.parent
-        if owner is not self:
-            stride = self.strides[self.borrow(owner, tensor)]
-        return over(stride, self.strides[start])
+    def axis(self, tensor: int, axis: int) -> Derived:
+        return self.derivation.axis(self.marks[tensor], self.shapes[tensor], axis)
 
-    def _encloses(self, other: BlockBuilder) -> bool:
-        return other.parent is not None and (other.parent is self or self._encloses(other.parent))
+    def stride(self, tensor: int, since: int, *, fold: bool = False) -> tuple[Derived, ...]:
+        """Along each side; with `fold`, only one where they are equal."""
+        stride, marks = over(self.strides[tensor], self.strides[since]), self.marks
+        if fold and stride.count((stride or (1,))[0]) == len(stride):
+            return (self.derivation.stride(marks[tensor], marks[since], -1, (stride or (1,))[0]),)
+        derive = self.derivation.stride
+        return tuple([derive(marks[tensor], marks[since], *side) for side in enumerate(stride)])
+
+    def encloses(self, other: BlockBuilder) -> bool:
+        return other.parent is not None and (other.parent is self or self.encloses(other.parent))
 
     def add_layer(
-        self, op: Op, inputs: tuple[int, ...], span: Span, weights: Weights | None = None
+        self,
+        op: Op,
+        inputs: tuple[int, ...],
+        span: Span,
+        weights: Weights | None = None,
+        options: tuple[tuple[str, Written], ...] = (),
     ) -> tuple[int, ...]:
-        """Returns the layer's outputs. After an error, one tensor stands for them all."""
-        shapes = tuple([self.shapes[tensor] for tensor in inputs])
+        """Returns the layer's outputs. After an error, one tensor stands for them all.
+
+        `options` has the expressions of those that are not constants.
+        """
+        known, strides, marks = self.shapes, self.strides, self.marks
+        shapes: tuple[Shape, ...]
+        sources: tuple[int, ...]
+        if len(inputs) == 1:
+            shapes, sources = (known[inputs[0]],), (marks[inputs[0]],)
+        else:
+            shapes, sources = tuple([known[t] for t in inputs]), tuple([marks[t] for t in inputs])
         if not all(shapes):
             return (self.tensor(),)
         op, results, params, macs, step, carrier = _rule(op, shapes)
+        entry = _new(Applied, (op, options, sources, shapes, len(results)))
+        mark = self.derivation.record(entry, len(results))
         if not results:
             return inputs[:1]
         if weights:
             self._share(weights, (params, op.weights(*shapes)))
-        stride = self.strides[inputs[carrier]]
+        stride = strides[inputs[carrier]]
         stride = times(stride, step) if step else stride
-        outputs = tuple([self.tensor(shape, stride) for shape in results])
-        self._append(Node("", op, inputs, outputs, params, macs, span, "", weights), 1)
+        outputs: tuple[int, ...] = ()
+        for shape in results:
+            marks.append(mark + len(outputs))
+            outputs += (len(known),)
+            known.append(shape)
+            strides.append(
+                stride if len(shape) == len(stride) + 1 > 2 else stride_on(shape, stride)
+            )
+        fields = (self._counted(op.name), op, inputs, outputs, params, macs, span)
+        self._append(_new(Node, (*fields, "", weights, None, mark)), 1)
         return outputs
 
     def _share(self, weights: Weights, layout: object) -> None:
@@ -142,40 +206,69 @@ class BlockBuilder:
         name: str = "",
         role: Role = "",
         weights: Weights | None = None,
+        arguments: tuple[tuple[str, Operand], ...] = (),
     ) -> int:
-        """Adds a block, named or not. A named group of one node becomes that node."""
+        """Adds a block, named or not. A named group of one node becomes that node.
+
+        `arguments` has the expression for each number that the block was given.
+        """
         if weights:
             self._share(weights, _layout(block))
-        base = self.strides[inputs[0]]
-        inner = {
-            tensor: self.tensor(block.shapes[tensor], times(base, block.strides[tensor]))
-            for tensor in dict.fromkeys(block.outputs)
-        }
+        marks, mark = block.marks, -1
+        if callee := block.derivation:
+            if callee.captured:
+                express = self.derivation.express
+                arguments += tuple([(name, express(v)) for v, name in callee.captured.items()])
+            call = _new(Called, (callee, arguments, self.marks[inputs[0]]))
+            mark = self.derivation.record(call, len(marks))
+            marks = tuple(range(mark, mark + len(marks)))
+        elif block.kind == "stage":
+            mark = marks[0]
+        base, inner = self.strides[inputs[0]], dict[int, int]()
+        for tensor, marked in zip(block.outputs, marks, strict=True):
+            if tensor not in inner:
+                stride = times(base, block.strides[tensor])
+                inner[tensor] = self.tensor(block.shapes[tensor], stride, marked)
         outputs = tuple([inner[tensor] for tensor in block.outputs])
-        name = name and self._claim(name)
-        node = Node(name, block, inputs, outputs, block.params, block.macs, span, role, weights)
-        labels = {} if weights else dict(zip(block.labels, outputs[1:], strict=True))
+        name = self._claim(name) if name else self._counted(block.name)
+        fields = (name, block, inputs, outputs, block.params, block.macs, span, role, weights)
+        node = _new(Node, (*fields, None, mark))
         if block.kind == "group" and len(block.nodes) == 1 and not (block.labels or weights):
-            only = block.nodes[0]
-            if only.outputs[0] == block.outputs[0] and set(only.inputs) <= set(block.inputs):
-                for tensor in only.outputs:
-                    if tensor not in inner:
-                        stride = times(base, block.strides[tensor])
-                        inner[tensor] = self.tensor(block.shapes[tensor], stride)
-                inner.update(zip(block.inputs, inputs, strict=True))
-                node = only._replace(
-                    name=name,
-                    role=role,
-                    inputs=tuple([inner[tensor] for tensor in only.inputs]),
-                    outputs=tuple([inner[tensor] for tensor in only.outputs]),
-                )
-                if isinstance(only.target, Block) and not only.weights:
-                    labels = dict(zip(only.target.labels, node.outputs[1:], strict=True))
+            node = self._collapsed(node, block, inner)
         if role == "label":
             self.labels[name] = outputs[0]
-            self.labels.update({f"{name}.{label}": tensor for label, tensor in labels.items()})
-        size = node.target.size if isinstance(node.target, Block) else 0
-        self._append(node, 1 + size)
+            if isinstance(node.target, Block) and not node.weights:
+                for label, tensor in zip(node.target.labels, node.outputs[1:], strict=True):
+                    self.labels[f"{name}.{label}"] = tensor
+        self._append(node, 1 + node.target.size if isinstance(node.target, Block) else 1)
+        return outputs[0]
+
+    def _collapsed(self, node: Node, group: Block, tensors: dict[int, int]) -> Node:
+        """The group's only node in its place. `tensors` has our numbers for the group's."""
+        only = group.nodes[0]
+        if only.outputs[0] != group.outputs[0] or not set(only.inputs) <= set(group.inputs):
+            return node
+        for port, tensor in enumerate(only.outputs):
+            if tensor not in tensors:
+                stride = times(self.strides[node.inputs[0]], group.strides[tensor])
+                tensors[tensor] = self.tensor(group.shapes[tensor], stride, only.mark + port)
+        tensors.update(zip(group.inputs, node.inputs, strict=True))
+        inputs = tuple([tensors[tensor] for tensor in only.inputs])
+        outputs = tuple([tensors[tensor] for tensor in only.outputs])
+        return _new(
+            Node, (node.name, only.target, inputs, outputs, *only[4:7], node.role, *only[8:])
+        )
+
+    def repeat(self, name: str) -> int:
+        """Adds the last node once more, on its own result. It must keep its input's shape."""
+        node = self.nodes[-1]
+        tensors = {
+            t: self.tensor(self.shapes[t], self.strides[t], self.marks[t])
+            for t in dict.fromkeys(node.outputs)
+        }
+        outputs = tuple([tensors[tensor] for tensor in node.outputs])
+        node = _new(Node, (self._claim(name), node.target, node.outputs[:1], outputs, *node[4:]))
+        self._append(node, 1 + node.target.size if isinstance(node.target, Block) else 1)
         return outputs[0]
 
     def add_label(self, name: str, tensor: int) -> str:
@@ -192,35 +285,47 @@ class BlockBuilder:
         self._names.add(name)
         return name
 
+    def _counted(self, stem: str) -> str:
+        """The next name for an unlabelled node, such as `conv2`."""
+        count = self._counts[stem] = self._counts.get(stem, 0) + 1
+        return f"{stem}_{count}" if stem[-1].isdigit() else f"{stem}{count}"
+
     def _append(self, node: Node, size: int) -> None:
         self._size += size
         if self._size > limits.LAYERS:
             raise too_many_layers(node.span)
         self.nodes.append(node)
 
+    def _rename(self) -> None:
+        """Counts the unlabelled nodes again, past the names that are taken."""
+        self._counts.clear()
+        for place, node in enumerate(self.nodes):
+            if not node.role:
+                while (name := self._counted(node.target.name)) in self._names:
+                    pass
+                self._names.add(name)
+                self.nodes[place] = node._replace(name=name)
+
     def finish(
-        self, kind: BlockKind, name: str, result: int, arguments: Mapping[str, object] = {}
+        self,
+        kind: BlockKind,
+        name: str,
+        result: int,
+        arguments: Mapping[str, object] = {},
+        definition: Definition | None = None,
     ) -> Block:
-        # Unlabelled nodes are named last, so that a label keeps its name wherever it stands.
-        counts: dict[str, int] = {}
-        nodes = []
-        for node in self.nodes:
-            given = node.name
-            while not given:
-                stem = node.target.name
-                counts[stem] = counts.get(stem, 0) + 1
-                given = f"{stem}{'_' * stem[-1].isdigit()}{counts[stem]}"
-                if given in self._names:
-                    given = ""
-                else:
-                    self._names.add(given)
-                    node = Node(given, *node[1:])
-            nodes.append(node)
+        # A label keeps its name wherever it stands.
+        if self._counts and (self._names or len(self._counts) > 1):
+            unlabelled = [node.name for node in self.nodes if not node.role]
+            if len(self._names.union(unlabelled)) < len(self._names) + len(unlabelled):
+                self._rename()
         outputs = (result, *self.labels.values())
+        marks = tuple([self.marks[tensor] for tensor in outputs])
+        own = not self.parent or self.derivation is not self.parent.derivation
         shapes, strides = tuple(self.shapes), tuple(self.strides)
-        inputs = tuple(self.inputs)
+        parts = (tuple(self.nodes), tuple(self.inputs), outputs, shapes, strides, self.labels)
         return Block(
-            kind, name, arguments, tuple(nodes), inputs, outputs, shapes, strides, self.labels
+            kind, name, arguments, *parts, self.derivation if own else None, marks, definition
         )
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from archdsl.ir.terms import Term
 
 Data: TypeAlias = bool | int | float | str | tuple[int, ...] | None
 
@@ -17,6 +20,17 @@ class Constant(NamedTuple):
     value: Data
     keyword: bool = False
     default: Data = None
+
+
+class Symbolic(NamedTuple):
+    """A formula in a constant's place, whose value is of this `kind`: int, float or bool.
+
+    As a Fraction it is passed on exactly, to a block that computes with it.
+    """
+
+    name: str
+    term: Term
+    kind: type
 
 
 class Operand(NamedTuple):
@@ -38,12 +52,17 @@ class Text(NamedTuple):
     loose: bool = False
 
 
-Code: TypeAlias = Constant | Operand | Call | Text
+Code: TypeAlias = Constant | Symbolic | Operand | Call | Text
 X = Operand(0)
+KEYWORD = "{}={}"
 
 
 def call(function: str, *arguments: Code) -> Call:
     return Call(function, arguments)
+
+
+def keyword(name: str, code: Code) -> Code:
+    return Text(KEYWORD, (Text(name), code))
 
 
 def option(name: str, value: Data, default: Data = None) -> Constant:

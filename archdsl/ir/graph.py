@@ -7,10 +7,11 @@ a block can be cached by identity, and a network of any depth has few of them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from archdsl.diagnostics import Span
+from archdsl.ir.derivation import Derivation, Scalar
 from archdsl.ir.op import Op
 from archdsl.ir.shapes import Shape, Stride
 
@@ -40,7 +41,8 @@ class Node(NamedTuple):
     A `residual` is its body's nodes, one node with the role `shortcut` (an empty block if it is
     the identity), and an Add of the two in that order. `inputs` and `outputs` of a block's node
     pair up with the block's own. `params` and `macs` include everything inside. A node
-    without `weights` has its own, and `within` is set only by `unfold`.
+    without `weights` has its own, and `within` is set only by `unfold`. `mark` finds a layer, a
+    stage or a call in the derivation of the block around it.
     """
 
     name: str
@@ -53,6 +55,7 @@ class Node(NamedTuple):
     role: Role = ""
     weights: Weights | None = None
     within: Node | None = None
+    mark: int = -1
 
     @property
     def in_shortcut(self) -> bool:
@@ -75,17 +78,37 @@ def is_uncounted(node: Node, shapes: Sequence[Shape]) -> bool:
     return target.category == "opaque" and target.macs(*[shapes[t] for t in node.inputs]) is None
 
 
+class Definition(Protocol):
+    """The text that a block came from, with all that it was given besides numbers and flags."""
+
+    def family(self) -> Hashable:
+        """Equal for blocks that can differ only through their numbers, flags and input sizes."""
+
+    def traits(self) -> Mapping[str, str]:
+        """The names of the layers and blocks that it was given."""
+
+    def defaults(self) -> Mapping[str, Scalar]:
+        """The numbers and flags that its parameters have unless they are given."""
+
+    def again(self, arguments: Mapping[str, Scalar], shape: Shape) -> Block | None:
+        """The block on this input, with some arguments changed, if that checks."""
+
+
 class Block:
     """An immutable piece of network. Only `BlockBuilder` and `prune` make one.
 
     `name` is the definition's name, or the label of a stage or group. `arguments` holds the
     numbers, booleans and lists that it was called with. `strides` are relative to the tensor
     that entered. `labels` maps labels to tensors, those of inner blocks as `outer.inner`.
+
+    A network and a called block have a `derivation`, in which their outputs have `marks`. A pruned
+    block leaves those, and its `definition`, to the `draft` that it was cut from.
     """
 
     __slots__ = (
         *("kind", "name", "arguments", "nodes", "inputs", "outputs", "shapes", "strides"),
         *("labels", "params", "macs", "size", "layers", "shared", "uncounted"),
+        *("derivation", "marks", "definition", "draft"),
     )
 
     def __init__(
@@ -99,7 +122,17 @@ class Block:
         shapes: tuple[Shape, ...],
         strides: tuple[Stride, ...],
         labels: Mapping[str, int],
+        derivation: Derivation | None,
+        marks: tuple[int, ...] = (),
+        definition: Definition | None = None,
+        draft: Block | None = None,
     ) -> None:
+        self.derivation, self.marks, self.definition, self.draft = (
+            derivation,
+            marks,
+            definition,
+            draft,
+        )
         self.kind, self.name, self.arguments, self.nodes = kind, name, arguments, nodes
         self.inputs, self.outputs, self.labels = inputs, outputs, labels
         self.shapes, self.strides = shapes, strides

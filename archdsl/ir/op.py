@@ -144,6 +144,8 @@ class Op(_Frozen):
     """The names of the torch functions that may be this operation, with spaces between."""
     torch_parameters: ClassVar[str] = ""
     """Likewise, the names of their parameters in order."""
+    checks_rates: ClassVar[bool] = False
+    """Whether its module refuses the same rates as its options do."""
     hidden: ClassVar[bool] = False
     """Made by a statement, and not named in a spec."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -14,6 +15,8 @@ from archdsl import limits
 class Kind:
     def __init__(self, meaning: str, *choices: schema.CoreSchema, per_side: bool = False) -> None:
         self.meaning, self.per_side = meaning, per_side
+        self.bounds = _bounds(choices[-1])
+        """For the numbers that it takes, their limits as `ge`, `gt`, `le` and `lt`."""
         self._validator = SchemaValidator(schema.union_schema([*choices], mode="left_to_right"))
 
     def convert(self, value: object) -> Any:
@@ -22,6 +25,12 @@ class Kind:
             return self._validator.validate_python(value)
         except ValidationError:
             return None
+
+
+def _bounds(choice: Mapping[str, Any]) -> dict[str, int]:
+    if inner := choice.get("schema") or choice.get("items_schema", [None])[0]:
+        return _bounds(inner)
+    return {name: choice[name] for name in ("ge", "gt", "le", "lt") if name in choice}
 
 
 def _whole(least: int) -> schema.CoreSchema:

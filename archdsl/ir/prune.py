@@ -5,9 +5,9 @@ from __future__ import annotations
 from archdsl.ir.graph import Block, Node
 
 
-def prune(root: Block, outputs: tuple[int, ...]) -> Block:
-    """The root with these tensors as its outputs. It keeps all of its inputs."""
-    return _Pruner().block(root, outputs, keep_inputs=True)
+def prune(root: Block, outputs: tuple[int, ...], keep_inputs: bool = True) -> Block:
+    """The root with these tensors as its outputs."""
+    return _Pruner().block(root, outputs, keep_inputs)
 
 
 class _Pruner:
@@ -40,6 +40,8 @@ class _Pruner:
             block.shapes,
             block.strides,
             labels,
+            block.derivation,
+            draft=block.draft or block,
         )
 
     def _node(self, node: Node, draft: Block, live: set[int]) -> Node:

@@ -13,6 +13,7 @@ from typing import ClassVar, Self, TypeAlias, TypeVar
 
 from archdsl import limits
 from archdsl.diagnostics import Fault, LimitFault
+from archdsl.ir.sizes import Variable, surely
 
 _Side = TypeVar("_Side", int, int | Fraction)
 Stride: TypeAlias = tuple[int | Fraction, ...]
@@ -20,6 +21,15 @@ Stride: TypeAlias = tuple[int | Fraction, ...]
 
 A tensor without sides keeps the stride of the last map before it.
 """
+
+
+_AXES = {
+    0: (),
+    1: (".channels",),
+    2: (".channels", ".length"),
+    3: (".channels", ".rows", ".columns"),
+    4: (".channels", ".depth", ".rows", ".columns"),
+}
 
 
 class Shape(tuple[int, ...]):
@@ -50,6 +60,12 @@ class Shape(tuple[int, ...]):
 
     def with_channels(self, channels: int) -> Self:
         return type(self)((channels, *self[1:]))
+
+    def axis_names(self) -> tuple[str, ...]:
+        """Each starts with a dot, as after a label."""
+        if self.channel_dim == 2:
+            return (".length", ".channels")
+        return _AXES[len(self)]
 
     def __eq__(self, other: object) -> bool:
         kinds_differ = type(other) is not type(self) and isinstance(other, Shape)
@@ -145,7 +161,7 @@ def folded(sides: tuple[_Side, ...]) -> _Side | tuple[_Side, ...]:
     """One number for all sides where they are equal. No sides at all give 1."""
     if not sides:
         return 1
-    return sides[0] if sides.count(sides[0]) == len(sides) else sides
+    return sides[0] if all(surely(side == sides[0]) for side in sides[1:]) else sides
 
 
 def show_folded(sides: Sequence[object]) -> str:
@@ -185,6 +201,8 @@ def times(first: Stride, second: Stride) -> Stride:
         first = stride_on(Map.of(1, [1] * len(second)), first)
     if is_unit(second):
         return first
+    if is_unit(first):
+        return second
     return tuple([_plain(a * b) for a, b in zip(first, second, strict=True)])
 
 
@@ -200,6 +218,10 @@ def over(whole: Stride, first: Stride) -> Stride:
 
 
 def ratio(a: int | Fraction, b: int | Fraction) -> int | Fraction:
+    if isinstance(a, Variable) or isinstance(b, Variable):
+        return a / b  # type: ignore[return-value]
+    if type(a) is int and type(b) is int and not a % b:
+        return a // b
     return _plain(Fraction(a, b))
 
 

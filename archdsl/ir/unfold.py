@@ -35,13 +35,26 @@ def unfold(
         number = dict(zip(block.inputs, inputs, strict=True))
         base = over(strides[inputs[0]], block.strides[block.inputs[0]])
         for node in block.nodes:
-            name, target, _, outputs, params, macs, span, role, weights, within = node
+            name, target, _, outputs, params, macs, span, role, weights, within, mark = node
             if outer:
                 name, within = f"{outer.name}.{name}", outer
                 weights = weights or (outer.weights and outer.weights.part(node.name))
             sources = tuple([number[tensor] for tensor in node.inputs])
             results = tuple(range(len(shapes), len(shapes) + len(outputs)))
-            placed = Node(name, target, sources, results, params, macs, span, role, weights, within)
+            fields = (
+                name,
+                target,
+                sources,
+                results,
+                params,
+                macs,
+                span,
+                role,
+                weights,
+                within,
+                mark,
+            )
+            placed = tuple.__new__(Node, fields)
             shapes.extend([block.shapes[tensor] for tensor in outputs])
             strides.extend([times(base, block.strides[tensor]) for tensor in outputs])
             if isinstance(target, Block) and (

@@ -6,7 +6,7 @@ import pytest
 
 from archdsl import files
 from archdsl.diagnostics import Source
-from archdsl.elaborate import built_in, expressions
+from archdsl.elaborate import attributes, built_in
 from archdsl.lsp import reference
 from archdsl.lsp.completion import call_at, complete
 from archdsl.lsp.names import Names
@@ -21,7 +21,7 @@ SHIPPED = [files.read_source(path) for path in sorted(files.SPECS.rglob("*.arch"
 def test_all_that_is_built_in_has_help():
     assert set(reference.BUILT_IN) == set(built_in.BUILT_IN.names)
     assert set(reference.KEYWORDS) == {*STATEMENT_WORDS, *RESERVED, "x"}
-    assert set(reference.ATTRIBUTES) == set(expressions._ATTRIBUTES)
+    assert set(reference.ATTRIBUTES) == set(attributes.ATTRIBUTES)
     for name, symbol in reference.BUILT_IN.items():
         assert symbol.doc
         callee = getattr(built_in.BUILT_IN.names[name], "callee", None)

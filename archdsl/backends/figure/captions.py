@@ -1,28 +1,26 @@
 """Words for one layer that stands for several, and for how numbers run along a stage.
 
-A formula such as `4·width` is shown only if it holds for every instance. Otherwise the caption
-lists the values, or gives their range.
+A number that differs among them is shown as the spec's formula, such as `4·width`. Where that is
+too long, or not the same for all, the caption lists the values or gives their range.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from itertools import combinations, groupby
-from types import MappingProxyType
+from itertools import groupby
 from typing import Any, TypeAlias
 
 from archdsl.backends.figure.flow import Step
+from archdsl.backends.figure.formulas import Instances
 from archdsl.backends.figure.marks import clipped
+from archdsl.ir.graph import Block
 from archdsl.ir.op import Op
 from archdsl.ir.shapes import show
+from archdsl.ir.terms import Term
 
 Number: TypeAlias = Fraction | float
-Variables: TypeAlias = Mapping[str, Sequence[Number]]
-"""What a formula may name, each with its value in every instance."""
-
-NO_VARIABLES: Variables = MappingProxyType({})
 CHANNELS = "C"
 """The variable for the channels that enter a block."""
 _KINDS = {"resize": "pool"} | dict.fromkeys(("shape", "dropout", "merge", "opaque"), "other")
@@ -44,7 +42,7 @@ def is_depthwise(step: Step) -> bool:
     return isinstance(step.target, Op) and step.target.is_depthwise(step.entry)
 
 
-def caption(steps: Sequence[Step], variables: Variables = NO_VARIABLES) -> str:
+def caption(steps: Sequence[Step], instances: Instances | None = None) -> str:
     """For the same place in each instance of a block."""
     ops = [step.target for step in steps if isinstance(step.target, Op)]
     first = ops[0]
@@ -55,69 +53,37 @@ def caption(steps: Sequence[Step], variables: Variables = NO_VARIABLES) -> str:
     depthwise = is_depthwise(steps[0])
     if len(ops) == 1 and not depthwise:
         return first.caption()
-    general = object.__new__(type(first))
-    for name in first.options:
-        vars(general)[name] = _option([getattr(op, name) for op in ops], name, variables)
+
+    def option(name: str, values: Sequence[Any], side: int | None = None) -> object:
+        if values.count(values[0]) == len(values):
+            return values[0]
+        if all(isinstance(value, tuple) for value in values):
+            if len({len(value) for value in values}) > 1:
+                return (_Symbol("…"),)
+            return tuple(
+                [option(name, *pair[::-1]) for pair in enumerate(zip(*values, strict=True))]
+            )
+        if any(isinstance(value, str | tuple | bool) for value in values):
+            return values[0]  # Such options, like padding and init, are in no caption.
+
+        def term_in(place: int, block: Block) -> Term | None:
+            node = steps[place].node
+            return (
+                instances.formulas.option(block, node, name, side) if instances and node else None
+            )
+
+        text = (instances and instances.text(term_in, values)) or spread(values)
+        return _Symbol(
+            f"({text})"
+            if isinstance(values[0], float) or (" " in text and side is not None)
+            else text
+        )
+
+    shown = [name for name in first.options if not (depthwise and name == "groups")]
+    general = {name: option(name, [vars(op)[name] for op in ops]) for name in shown}
     if not depthwise:
-        return general.caption()
-    vars(general)["groups"] = 1
-    return general.caption().replace("conv", "depthwise", 1)
-
-
-def _option(values: Sequence[Any], name: str, variables: Variables) -> object:
-    if len(set(values)) == 1:
-        return values[0]
-    if all(isinstance(value, tuple) for value in values):
-        if len({len(value) for value in values}) > 1:
-            return (_Symbol("…"),)
-        return tuple(_option(side, name, variables) for side in zip(*values, strict=True))
-    if any(isinstance(value, str | tuple | bool) for value in values):
-        return values[0]  # Such options, like padding and init, are in no caption.
-    text = formula(values, variables, name)
-    return _Symbol(f"({text})" if isinstance(values[0], float) else text)
-
-
-def formula(values: Sequence[Number], variables: Variables, option: str = "") -> str:
-    """The numbers in terms of the variables. A variable named like the option is tried first."""
-    if len(set(values)) == 1:
-        return number(values[0])
-    named = sorted(variables, key=lambda name: not name.startswith(option[:4]))
-    for names in ([name for name in named if name != CHANNELS], named):
-        if found := next(_formulas(values, variables, names), None):
-            return found
-    return spread(values)
-
-
-def _formulas(values: Sequence[Number], variables: Variables, names: list[str]) -> Iterator[str]:
-    """The simplest first."""
-    for name in names:
-        if all(v in (x, _rounded(x, v)) for v, x in zip(values, variables[name], strict=True)):
-            yield name
-    if all(isinstance(value, int) for value in values):
-        names = [name for name in names if all(variables[name])]
-        yield from filter(None, (_multiple(values, name, variables[name]) for name in names))
-        for a, b in combinations(names[:8], 2):
-            if list(values) == [x * y for x, y in zip(variables[a], variables[b], strict=True)]:
-                yield f"{a}·{b}"
-        for name in names:
-            pairs = zip(values, variables[name], strict=True)
-            extra, *others = {Fraction(v) - Fraction(x) for v, x in pairs}
-            if not others and len(set(values)) > 2:
-                yield f"{name} {'+' if extra > 0 else '−'} {number(abs(extra))}"
-
-
-def _rounded(exact: Number, like: Number) -> Number:
-    """A layer holds a rate as a float, where its block was given a fraction."""
-    return float(exact) if isinstance(like, float) and -1e300 < exact < 1e300 else exact
-
-
-def _multiple(values: Sequence[Number], name: str, given: Sequence[Number]) -> str | None:
-    ratios = {Fraction(v) / Fraction(x) for v, x in zip(values, given, strict=True)}
-    ratio = ratios.pop()
-    if ratios or ratio.numerator > 64 or ratio.denominator > 64:
-        return None
-    times = f"{ratio.numerator}{'·' * (len(name) > 1)}" * (ratio.numerator != 1)
-    return f"{times}{name}" + f"/{ratio.denominator}" * (ratio.denominator != 1)
+        return first.with_values(general).caption()
+    return first.with_values(general | {"groups": 1}).caption().replace("conv", "depthwise", 1)
 
 
 def spread(values: Sequence[Number]) -> str:

@@ -12,15 +12,18 @@ from functools import cached_property
 from itertools import count, groupby
 
 from archdsl.backends.figure import captions
-from archdsl.backends.figure.captions import CHANNELS, NO_VARIABLES, Number, Variables
+from archdsl.backends.figure.captions import CHANNELS, Number
 from archdsl.backends.figure.diagram import Cell, Diagram, Panel, Row
 from archdsl.backends.figure.flow import Flow, Step, inner_steps, is_straight
+from archdsl.backends.figure.formulas import Instances
 from archdsl.backends.figure.gather import gather, layer_row
 from archdsl.backends.figure.marks import clipped
 from archdsl.backends.figure.units import Series, Unit, Units, main_layers
 from archdsl.diagnostics import listed
+from archdsl.ir.graph import Block
 from archdsl.ir.op import Op
 from archdsl.ir.shapes import show
+from archdsl.ir.terms import Term
 from archdsl.ir.wiring import Part, Wirings
 
 _MOST_PLACES = 4
@@ -98,10 +101,10 @@ class Catalog:
             return tuple(_written_out(run))
         return run.units[0].name, len(run.units)
 
-    def rows(self, steps: Sequence[Step], variables: Variables = NO_VARIABLES) -> list[Row]:
+    def rows(self, steps: Sequence[Step], instances: Instances | None = None) -> list[Row]:
         """For one step of the backbone, or for the same step of each instance of a block."""
         if isinstance(steps[0].target, Op):
-            return [layer_row(steps, text=captions.caption(steps, variables))]
+            return [layer_row(steps, text=captions.caption(steps, instances))]
         runs = [self._units.run(step) for step in steps]
         if _is_written_out(runs[0]):
             return _written_out(runs[0])
@@ -109,8 +112,8 @@ class Catalog:
         rows = {self._units.row(run): None for run in runs}
         tags = dict.fromkeys(self._wirings[unit].tag for run in runs for unit in run.units)
         row = next(iter(rows))._replace(tags=tuple(tags))
-        if len(rows) > 1:
-            notes = _passed([run.units for run in runs], arguments, variables)
+        if instances and len(rows) > 1:
+            notes = _passed(steps, [run.units for run in runs], arguments, instances)
             row = row._replace(notes=tuple(notes), widths=())
         else:
             row = row._replace(notes=(*row.notes, *self._choices(runs)))
@@ -128,17 +131,19 @@ class Catalog:
 
     def _panel(self, wiring: _Wiring, family: list[_Wiring]) -> Panel:
         units = wiring.units
-        variables = _variables(units, self._units.varying(units[0].name))
+        numbers = _numbers(units, self._units.varying(units[0].name))
+        symbols = {name: symbol for name, (symbol, _) in numbers.items()} | {".channels": CHANNELS}
+        instances = Instances(self._units.formulas, [unit.block for unit in units], symbols)
         flow = units[0].flow
         diagram = gather(
-            flow, lambda i: self.rows([unit.flow[i] for unit in units], variables), tails=False
+            flow, lambda i: self.rows([unit.flow[i] for unit in units], instances), tails=False
         )
         usage = _usage(wiring, family) if len(family) > 1 else ""
         if usage and units[0].name in wiring.places:  # In a recursion, the place says nothing.
-            ends = [f"{n} = {captions.spread(v)}" for n, v in variables.items() if n != CHANNELS]
+            ends = [f"{n} = {captions.spread(v)}" for n, v in numbers.values()]
             usage = ", ".join(ends) or usage
         return Panel(
-            wiring.tag, clipped(units[0].name), usage, _with_ends(diagram, units, variables)
+            wiring.tag, clipped(units[0].name), usage, _with_ends(diagram, units, instances)
         )
 
 
@@ -167,46 +172,64 @@ def _written_out(run: Series) -> list[Row]:
     return rows
 
 
-def _variables(units: Sequence[Unit], arguments: Mapping[str, str]) -> Variables:
-    found: dict[str, list[Number]] = {}
+def _numbers(
+    units: Sequence[Unit], arguments: Mapping[str, str]
+) -> dict[str, tuple[str, list[Number]]]:
+    """The arguments, and the items of lists, that hold numbers. Each comes with its symbol."""
+    found: dict[str, tuple[str, list[Number]]] = {}
     for name, written in arguments.items():
         values = [unit.arguments.get(name) for unit in units]
-        columns = {written: values}
+        columns = {"": values}
         if all(isinstance(value, tuple) for value in values):
             sides = zip(*[value for value in values if isinstance(value, tuple)], strict=False)
-            columns = {f"{written}[{i}]": list(side) for i, side in enumerate(sides)}
-        for label, column in columns.items():
+            columns = {f"[{i}]": list(side) for i, side in enumerate(sides)}
+        for item, column in columns.items():
             numbers = [v for v in column if isinstance(v, int | Fraction | float)]
             if len(numbers) == len(column) and not isinstance(numbers[0], bool):
-                found[label] = numbers
-    found[CHANNELS] = [unit.entry.channels for unit in units]
+                found[name + item] = written + item, numbers
     return found
 
 
 def _passed(
-    runs: Sequence[Sequence[Unit]], arguments: Mapping[str, str], variables: Variables
+    steps: Sequence[Step],
+    runs: Sequence[Sequence[Unit]],
+    arguments: Mapping[str, str],
+    instances: Instances,
 ) -> Iterator[str]:
     """The arguments that the instances of one block pass to another inside it."""
-    for name, written in arguments.items():
-        values = [units[0].arguments.get(name) for units in runs]
-        numbers = [v for v in values if isinstance(v, int | Fraction | float)]
-        uniform = all(u.arguments.get(name) == us[0].arguments.get(name) for us in runs for u in us)
-        if uniform and len(numbers) == len(values) and not isinstance(numbers[0], bool):
-            text = captions.formula(numbers, variables, name)
+    for name, (written, numbers) in _numbers([units[0] for units in runs], arguments).items():
+        if name in arguments and all(
+            u.arguments.get(name) == us[0].arguments[name] for us in runs for u in us
+        ):
+
+            def term_in(place: int, block: Block, name: str = name) -> Term | None:
+                node = steps[place].node
+                return node and instances.formulas.argument(block, node, name)
+
+            text = len(set(numbers)) > 1 and instances.text(term_in, numbers)
             if text != written:
-                yield f"{written} = {text}"
+                yield f"{written} = {text or captions.spread(numbers)}"
 
 
-def _with_ends(diagram: Diagram, units: Sequence[Unit], variables: Variables) -> Diagram:
+def _with_ends(diagram: Diagram, units: Sequence[Unit], instances: Instances) -> Diagram:
     """Writes on each input and output its shape or, where that varies, its channels."""
     for i, box in enumerate(diagram.boxes):
         if box.form == "port":
             shapes = [unit.flow[box.step].shape for unit in units]
-            channels = captions.formula([shape.channels for shape in shapes], variables)
-            if box.step == 0 and not channels.isdigit():
+            counts, port = [shape.channels for shape in shapes], box.step - len(units[0].flow)
+
+            def term_in(place: int, block: Block, port: int = port) -> Term:
+                return instances.formulas.channels(block, port)
+
+            channels = None
+            if len(set(counts)) > 1 and not box.step:
                 channels = CHANNELS
-            text = show(shapes[0]) if len(set(shapes)) == 1 else f"{channels} channels"
-            diagram.boxes[i] = box._replace(aside=text)
+            elif len(set(counts)) > 1 and units[0].flow[port].inputs:
+                channels = instances.text(term_in, counts)
+            text = f"{channels or captions.spread(counts)} channels"
+            diagram.boxes[i] = box._replace(
+                aside=show(shapes[0]) if len(set(shapes)) == 1 else text
+            )
     return diagram
 
 

@@ -49,6 +49,7 @@ class Step(NamedTuple):
     macs: int = 0
     span: Span | None = None
     dense: bool = False
+    node: Node | None = None
 
     def renumbered(self, moved: Mapping[int, int]) -> Step:
         return self._replace(inputs=tuple([Link(moved[i], style) for i, style in self.inputs]))
@@ -129,7 +130,7 @@ def flow_of(
         if isinstance(target, Op) and target.size_ports:  # No data flows from those.
             links = [link for i, link in enumerate(links) if i not in target.size_ports]
         made.update(dict.fromkeys(node.outputs, Link(len(flow), style)))
-        facts = node.params, node.macs, node.span, node.name in dense
+        facts = node.params, node.macs, node.span, node.name in dense, node
         flow.append(Step(node.name, owner, target, tuple(links), entry, shape, *facts))
     for i, tensor in enumerate(view.outputs):
         name = output_names[i] if i < len(output_names) else ""

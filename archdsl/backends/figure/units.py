@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from archdsl.backends.figure.branches import fold_branches
@@ -20,6 +19,7 @@ from archdsl.backends.figure.flow import (
     is_straight,
     port,
 )
+from archdsl.backends.figure.formulas import Formulas
 from archdsl.backends.figure.marks import clipped
 from archdsl.backends.figure.repeats import fold_repeats
 from archdsl.ir.graph import Block, Node, distinct_blocks
@@ -33,8 +33,9 @@ _LONGEST_UNFOLDED = 60
 class Unit:
     """One instance. Equal instances share a unit, as they share a block."""
 
-    def __init__(self, name: str, arguments: Mapping[str, object], flow: Flow) -> None:
-        self.name, self.arguments, self.flow = name, arguments, flow
+    def __init__(self, name: str, block: Block | None, flow: Flow) -> None:
+        self.name, self.block, self.flow = name, block, flow
+        self.arguments = block.arguments if block else {}
         self.entry, self.shape = flow[0].shape, flow[-1].shape
 
     @property
@@ -61,6 +62,7 @@ class Units:
         self._staged: dict[str, list[Block]] = {}
         self._paces: dict[tuple[str, str], str] = {}
         self._widest = 1
+        self.formulas = Formulas(root)
         for block in distinct_blocks(root):
             if block.kind == "block":
                 self._instances.setdefault(block.name, []).append(block)
@@ -151,13 +153,13 @@ class Units:
         steps = inner_steps(flow)
         if len(steps) == 1 and isinstance(steps[0].target, Block | Repeat):
             return self.run(steps[0]).units
-        return [Unit(label, {}, flow)]
+        return [Unit(label, None, flow)]
 
     def _unit(self, block: Block, name: str) -> Unit:
         if (block, name) not in self._units:
             flow = fold_branches(flow_of(block, self.opening))
             flow = fold_repeats(flow) if len(flow) > _LONGEST_UNFOLDED else flow
-            self._units[block, name] = Unit(name, block.arguments, flow)
+            self._units[block, name] = Unit(name, block, flow)
         return self._units[block, name]
 
     def opening(self, node: Node, block: Block) -> Opening:
@@ -169,7 +171,7 @@ def _layer_unit(node: Node, op: Op, stage: Block) -> Unit:
     flow = [port("", shape) for shape in stage.shapes_of(node.inputs)]
     links, shape = tuple(map(Link, range(len(flow)))), stage.shapes[node.outputs[0]]
     flow.append(Step(node.name, "", op, links, flow[0].shape, shape, node.params, node.macs))
-    return Unit(f"{stage.name} block", {}, [*flow, port("", shape, Link(len(flow) - 1))])
+    return Unit(f"{stage.name} block", None, [*flow, port("", shape, Link(len(flow) - 1))])
 
 
 def main_layers(flow: Flow) -> int:

@@ -1,249 +1,206 @@
-"""One class for each kind of block: instances that are wired alike share it, through arguments."""
+"""A class for each kind of block, written from its forms and so right for any arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from archdsl.backends.pytorch import helpers, loops, printing, steps
-from archdsl.backends.pytorch.names import GLOBALS, MODULE_ATTRIBUTES, Names, camel_case
+from archdsl.backends.pytorch import printing
+from archdsl.backends.pytorch.builders import IDENTITY, Builders
+from archdsl.backends.pytorch.constructor import (
+    Constructor,
+    Parameter,
+    flag,
+    listed,
+    with_attributes,
+)
+from archdsl.backends.pytorch.definitions import Definitions
+from archdsl.backends.pytorch.forward import Body, Statement
+from archdsl.backends.pytorch.names import MODULE_ATTRIBUTES, Names, camel_case
 from archdsl.backends.pytorch.printing import INDENT
 from archdsl.backends.pytorch.sharing import ties
-from archdsl.backends.pytorch.shortcuts import padding_shortcut
-from archdsl.backends.pytorch.signature import ABSENT, Column, Signature
-from archdsl.diagnostics import ArchError
-from archdsl.ir.code import Call, Code, Constant, Operand, Text, call
-from archdsl.ir.graph import Block, Graph, Node
-from archdsl.ir.op import Op
-from archdsl.ir.wiring import Part, Wirings
-
-_IDENTITY = call("nn.Identity")
-_LOOP_VARIABLES = frozenset({"i", *(f"i{depth}" for depth in range(1, 101))})
+from archdsl.backends.pytorch.variants import Cases, Merged, Variant, merged
+from archdsl.ir.code import Call, Code, Symbolic, Text, keyword
+from archdsl.ir.formulas import functions as f
+from archdsl.ir.formulas.forms import Forms
+from archdsl.ir.formulas.parts import CallPart, Form, Interface
+from archdsl.ir.graph import Block, Graph
+from archdsl.ir.prune import prune
+from archdsl.ir.terms import Term, free_in
 
 
-class _Instance(NamedTuple):
-    block: Block
-    steps: list[steps.Statement]
-    needs: list[Block]
-    """The blocks inside it that are classes themselves."""
+class _Class(NamedTuple):
+    name: str
+    parameters: list[Parameter]
+    condition: Term
 
 
 class ClassWriter:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._globals = GLOBALS | helpers.names()
-        self._class_names = Names(self._globals)
-        self.network_name = self._class_names.take(graph.name)
-        self._globals |= {self.network_name}
-        self._instances: dict[Block, _Instance] = {}
-        self._constructors: dict[Block, Code] = {}
-        self._shortcuts: set[Block] = set()
+    def __init__(self, graph: Graph, file: Definitions) -> None:
+        self._graph, self._forms, self._file = graph, Forms(graph.root), file
+        self._merged: dict[tuple[Interface, tuple[int, ...]], dict[Form, Merged]] = {}
+        self._classes: dict[Merged, _Class] = {}
 
-    def write(self) -> list[str]:
-        """The classes, each after those that it uses."""
-        self._collect(self._graph.root)
-        wirings = Wirings()
-        kinds: dict[Hashable, list[_Instance]] = {}
-        for instance in self._instances.values():
-            block = instance.block
-            slots = tuple(steps.attributes(block).values())
-            parts = [Part(printing.skeleton(s.code), s.inputs, s.outputs) for s in instance.steps]
-            key = (block.kind, block.name, slots, wirings.of(block.inputs, parts, block.outputs))
-            kinds.setdefault(key, []).append(instance)
-        waiting, texts = list(kinds.values()), []
-        while waiting:
-            group = next((g for g in waiting if all(map(self._is_ready, g))), None)
-            if group is None:  # A block that holds its own kind: one class for each level.
-                group = next(g for g in waiting if any(map(self._is_ready, g)))
-                waiting.append([instance for instance in group if not self._is_ready(instance)])
-            waiting = [other for other in waiting if other is not group]
-            texts.append(self._class([instance for instance in group if self._is_ready(instance)]))
-        return texts
+    def write(self) -> str:
+        """Adds the network's class to the file, with all that it needs. Returns its name."""
+        graph, root, name = self._graph, self._graph.root, self._file.take(self._graph.name)
+        assert root.derivation
+        network = Merged(self._variant(self._forms.form(root.derivation), root))
+        constructor = Constructor(network, self._file, is_network=True)
+        lines = constructor.lines([INDENT * 2 + line for line in ties(root)])
+        optional = [each in graph.optional for each in graph.input_names]
+        lines += self._forward(root, constructor.statements, graph.input_names[1:], optional)
+        return self._file.add_class("", lines, constructor.uses, name)
 
-    def _is_ready(self, instance: _Instance) -> bool:
-        return all(block in self._constructors for block in instance.needs)
-
-    def _collect(self, block: Block) -> None:
-        if block not in self._instances:
-            needs = list(dict.fromkeys(self._classes_inside(block)))
-            for inner in needs:
-                self._collect(inner)
-            forward = steps.plain_steps(block)
-            self._instances[block] = _Instance(block, forward, needs)
-
-    def _classes_inside(self, block: Block) -> Iterator[Block]:
-        for node in block.nodes:
-            if isinstance(inner := node.target, Block) and not self._ready_made(node, inner):
-                if node.role == "shortcut":
-                    self._shortcuts.add(inner)
-                yield from self._classes_inside(inner) if steps.is_sequence(inner) else [inner]
-
-    def _ready_made(self, node: Node, block: Block) -> Code | None:
-        if not block.layers and len(block.inputs) == len(block.outputs) == 1:
-            return _IDENTITY
-        return padding_shortcut(block) if node.role == "shortcut" else None
-
-    def _constructor(self, holder: Block, node: Node) -> Code:
-        block = node.target
-        if isinstance(block, Op):
-            module = block.module(*holder.shapes_of(node.inputs))
-            if module is None:
-                raise ArchError(f"`{block.caption()}` has no PyTorch form")
-            return module
-        if known := self._ready_made(node, block) or self._constructors.get(block):
-            return known
-        parts = [self._constructor(block, inner) for inner in block.nodes]
-        if block.kind == "stage":
-            builder, parts = "nn.Sequential", loops.looped(parts)
-        else:
-            names = Names(MODULE_ATTRIBUTES)
-            named = zip(block.nodes, parts, strict=True)
-            builder, parts = "chain", [printing.keyword(names.take(n.name), p) for n, p in named]
-        return Call(builder, tuple(parts))
-
-    def _class(self, group: list[_Instance]) -> str:
-        blocks = [instance.block for instance in group]
-        first, is_root = blocks[0], blocks[0] is self._graph.root
-        name = self.network_name
-        if not is_root:
-            name = camel_case(first.name)
-            is_letter = first in self._shortcuts and len(name) == 1
-            name = self._class_names.take(f"Shortcut{name}" if is_letter else name)
-            self._globals |= {name}
-        local = Names(self._globals | _LOOP_VARIABLES)
-        signature = Signature(blocks, local, fixed=is_root)
-        slots = steps.attributes(first)
-        body: list[str] = []
-        nodes = [[n for n in b.nodes if steps.function_of(b, n) is None] for b in blocks]
-        for slot, column in zip(slots.values(), zip(*nodes, strict=True), strict=True):
-            built = [self._constructor(b, n) for b, n in zip(blocks, column, strict=True)]
-            reads_input = column[0].inputs[0] == first.inputs[0]
-            body += _assignment(slot, built, signature, local, reads_input)
-        if is_root:
-            body += [f"{INDENT * 2}{line}" for line in ties(first)]
-        forward = _shared_steps(
-            group, signature, Names({*MODULE_ATTRIBUTES, *slots.values()}), body
-        )
-
-        declared = [Text("self")]
-        passed: list[list[Code]] = [[] for _ in blocks]
-        for position, (parameter, values, has_default, default) in enumerate(
-            signature.parameters()
+    def _variant(self, form: Form, block: Block) -> Variant:
+        conditions = dict(form.facts.conditions)
+        builders = Builders(self, conditions)
+        statements = builders.statements(block.nodes, lambda _: form.parts)
+        # What is left out checks nothing, so a size that comes from there holds only as it is.
+        left_out = form.parts.keys() - builders.reached
+        if left_out and any(
+            max([m for m in form.parts if m <= mark], default=0) in left_out
+            for mark in form.measured
         ):
-            ending = f" = {printing.literal(default)}" if has_default else ""
-            declared.append(
-                Text(f"{parameter}: {_annotation((*values, *[default] * has_default))}{ending}")
-            )
-            for arguments, value in zip(passed, values, strict=True):
-                arguments.append(Constant(parameter, value, has_default or position >= 2, default))
-        for block, arguments in zip(blocks, passed, strict=True):
-            self._constructors[block] = Call(name, tuple(arguments))
+            conditions |= dict.fromkeys(form.as_it_is(), "")
+        return Variant(form, block, statements, conditions)
 
-        text = [f"class {name}(nn.Module):"]
-        if body:
-            text += printing.lines(Call("__init__", tuple(declared)), 1, "def ", " -> None:")
-            text += [f"{INDENT * 2}super().__init__()", *body, ""]
-        return "\n".join(text + self._forward(first, forward, is_root))
+    def _variants(self, interface: Interface, block: Block) -> dict[Form, Merged]:
+        """For each form of a block that is cut down like this one, those that share its class."""
+        draft = block.draft or block
+        ports = tuple(map(draft.outputs.index, block.outputs))
+        if (interface, ports) not in self._merged:
+            variants = []
+            for form in interface.forms:
+                wanted = tuple([form.block.outputs[port] for port in ports])
+                variants.append(
+                    self._variant(
+                        form, block if form.block is draft else prune(form.block, wanted, False)
+                    )
+                )
+            self._merged[interface, ports] = {
+                v.form: m for m in merged(variants) for v in m.variants
+            }
+        return self._merged[interface, ports]
 
-    def _forward(self, block: Block, forward: list[steps.Statement], is_root: bool) -> list[str]:
-        names = Names(self._globals)
-        wanted = self._graph.input_names[1:] if is_root else ["other"] * (len(block.inputs) - 1)
-        inputs = [names.take(name) for name in ("x", *wanted)]
-        declared = [Text("self")]
-        for name, label in zip(inputs, ("x", *wanted), strict=True):
-            optional = is_root and len(declared) > 1 and label in self._graph.optional
-            declared.append(Text(f"{name}: torch.Tensor{' | None = None' * optional}"))
-        result = "torch.Tensor" if len(block.outputs) == 1 else "tuple[torch.Tensor, ...]"
-        head = printing.lines(Call("forward", tuple(declared)), 1, "def ", f" -> {result}:")
-        return head + steps.body_lines(block, forward, inputs, names)
-
-
-def _annotation(column: Column) -> str:
-    kinds = {type(value) for value in column}
-    spelled = {
-        bool: "bool",
-        int: "int",
-        float: "float",
-        str: "str",
-        tuple: "tuple",
-        type(None): "None",
-    }
-    kinds -= {int} if float in kinds else set()
-    return " | ".join(name for kind, name in spelled.items() if kind in kinds)
-
-
-def _unified(codes: Sequence[Code | None], signature: Signature, reads_input: bool = False) -> Code:
-    """One tree that stands for all of these, which have one skeleton. None is left out."""
-    sample = next(code for code in codes if code is not None)
-    samples = list(printing.values(sample))
-    rows = [[v.value for v in printing.values(c)] if c else [ABSENT] * len(samples) for c in codes]
-    parts = []
-    for position, (value, column) in enumerate(zip(samples, zip(*rows, strict=True), strict=True)):
-        parts.append(signature.expression(value, column, reads_input and position == 0))
-    return printing.filled(sample, parts)
-
-
-def _assignment(
-    slot: str, built: list[Code], signature: Signature, local: Names, reads_input: bool
-) -> list[str]:
-    """The lines that set a submodule; an `if` where instances hold different kinds of module."""
-    shapes = [printing.skeleton(code) for code in built]
-    last = printing.skeleton(_IDENTITY)
-    kinds = sorted(dict.fromkeys(shapes), key=lambda kind: kind == last)
-    text: list[str] = []
-    for position, kind in enumerate(kinds):
-        if position < len(kinds) - 1:
-            wanted = tuple([ABSENT if s in kinds[:position] else s == kind for s in shapes])
-            word = "elif" if position else "if"
-            text.append(f"{INDENT * 2}{word} {signature.condition(slot, wanted)}:")
-        elif position:
-            text.append(f"{INDENT * 2}else:")
-        members = [
-            code if shape == kind else None for code, shape in zip(built, shapes, strict=True)
-        ]
-        depth = 2 + (len(kinds) > 1)
-        code = _with_tables_named(
-            _unified(members, signature, reads_input), slot, local, depth, text
+    def instance(self, part: CallPart, block: Block, conditions: dict[Term, str]) -> Code:
+        homes = self._variants(part.interface, block)
+        every = list(dict.fromkeys(homes.values()))
+        empty = [m for m in every if not m.columns and len(block.inputs) == len(block.outputs) == 1]
+        wanted = [m for m in every if m not in empty and any(homes[x] is m for x in part.forms)]
+        is_empty = f.substituted(
+            f.negated(f.every([f.negated(_when_empty(m)) for m in empty])), part.arguments
         )
-        text += printing.lines(code, depth, f"self.{slot} = ")
-    return text
+        if is_empty == 1:
+            return IDENTITY
+        wanted = wanted or [m for m in every if m not in empty][:1]
+        if not wanted and not any("#" in name for name in free_in(is_empty)):
+            conditions.update({is_empty: ""} if free_in(is_empty) else {})
+            return IDENTITY
+        *others, last = [self._class(each, every) for each in wanted or empty]
+        code = _call(last, part)
+        for other in others[::-1]:
+            test = f.substituted(other.condition, part.arguments)
+            if test != 0:
+                code = (
+                    _call(other, part)
+                    if test == 1
+                    else Text(printing.CHOICE, (_call(other, part), flag(test), code))
+                )
+        if is_empty == 0 or not wanted:
+            return code
+        if others:
+            return Text(printing.CHOICE, (IDENTITY, flag(is_empty), code))
+        return Text(printing.CHOICE, (code, flag(f.negated(is_empty)), IDENTITY))
+
+    def _class(self, variants: Merged, siblings: list[Merged]) -> _Class:
+        """`siblings` are all the classes for its block. The first goes by the bare name."""
+        if variants not in self._classes:
+            form, block = variants.variants[0][:2]
+            constructor = Constructor(variants, self._file)
+            lines = constructor.lines()
+            lines += self._forward(block, constructor.statements, _input_names(form, block))
+            words = [block.name, *self._forms.distinction(form)]
+            if len(block.name.partition("_")[0]) == 1 and self._forms.is_shortcut(form):
+                words.insert(0, "shortcut")
+            number = siblings.index(variants) + 1
+            wanted = "".join(map(camel_case, words)) + str(number) * (number > 1)
+            name = self._file.add_class(wanted, lines, constructor.uses)
+            self._classes[variants] = _Class(name, constructor.parameters, constructor.condition)
+        return self._classes[variants]
+
+    def container(self, block: Block, statements: list[Statement]) -> Code:
+        attributes = Names({*MODULE_ATTRIBUTES, *[step.attribute for step in statements]})
+        given: list[tuple[str, Code]] = []
+        stored: dict[Term, str] = {}
+        steps = []
+        for step in statements:
+            steps.append(with_attributes(step, attributes, stored, given))
+            given += [(step.attribute, step.builder)] if step.builder else []
+        names = Names({"self", "super", "nn"})
+        arguments = [names.take(name) for name, _ in given]
+        kinds = [
+            code.kind.__name__ if isinstance(code, Symbolic) else "nn.Module" for _, code in given
+        ]
+        lines = []
+        if given:
+            declared = [
+                Text("self"),
+                *[Text(f"{a}: {k}") for a, k in zip(arguments, kinds, strict=True)],
+            ]
+            lines += printing.statement(Call("__init__", tuple(declared)), 1, "def ", " -> None:")
+            lines.append(f"{INDENT * 2}super().__init__()")
+            for (attribute, _), argument in zip(given, arguments, strict=True):
+                lines += printing.statement(Text(argument), 2, f"self.{attribute} = ")
+            lines.append("")
+        lines += self._forward(block, steps, ["other"] * (len(block.inputs) - 1))
+        uses = {function for step in steps for function in printing.functions(step.code)}
+        name = self._file.add_class(
+            camel_case(block.name.rstrip("0123456789_") or "unit"), lines, uses
+        )
+        return Call(
+            name, tuple([keyword(a, code) for a, (_, code) in zip(arguments, given, strict=True)])
+        )
+
+    def _forward(
+        self,
+        block: Block,
+        steps: list[Statement],
+        others: Sequence[str],
+        optional: Sequence[bool] = (),
+    ) -> list[str]:
+        names = self._file.locals()
+        inputs = [names.take(name) for name in ("x", *others)]
+        declared = [Text("self")]
+        for place, name in enumerate(inputs):
+            ending = " | None = None" if optional and optional[place] else ""
+            declared.append(Text(f"{name}: torch.Tensor{ending}"))
+        result = ", ".join(["torch.Tensor"] * len(block.outputs))
+        result = f"tuple[{result}]" if len(block.outputs) > 1 else result
+        head = printing.statement(Call("forward", tuple(declared)), 1, "def ", f" -> {result}:")
+        return head + Body(block, steps, inputs, names).lines
 
 
-def _with_tables_named(code: Code, slot: str, local: Names, depth: int, text: list[str]) -> Code:
-    """Moves long tuples into variables, whose lines are added to `text`."""
-    named: dict[str, str] = {}
-
-    def name(leaf: Constant | Operand) -> Code:
-        if not isinstance(leaf, Constant) or not isinstance(leaf.value, tuple):
-            return leaf
-        if len(leaf.value) < loops.SHORTEST_TABLE:
-            return leaf
-        key = repr(leaf.value)
-        if key not in named:
-            named[key] = local.take(f"{slot}_{leaf.name}")
-            text.extend(printing.table_lines(named[key], leaf.value, depth))
-        return printing.in_place_of(leaf, Text(named[key]))
-
-    return printing.replaced(code, name)
+def _when_empty(variants: Merged) -> Term:
+    cases = Cases(
+        [v._replace(conditions=v.form.facts.essential(v.conditions)) for v in variants.variants]
+    )
+    return cases.test(range(len(variants.variants)), None)
 
 
-def _shared_steps(
-    group: list[_Instance], signature: Signature, attributes: Names, body: list[str]
-) -> list[steps.Statement]:
-    """One `forward` for all. Constants that differ become attributes, set in `body`."""
-    stored: dict[str, str] = {}
-    shared = []
-    for column in zip(*[instance.steps for instance in group], strict=True):
-        parts: list[Code] = []
-        for values in zip(*[printing.values(step.code) for step in column], strict=True):
-            sample, constants = values[0], tuple([value.value for value in values])
-            if all(printing.same(constant, sample.value) for constant in constants):
-                parts.append(sample)
-                continue
-            formula = printing.flat(signature.expression(sample._replace(keyword=False), constants))
-            if formula not in stored:
-                stored[formula] = f"self.{attributes.take(sample.name)}"
-                body.append(f"{INDENT * 2}{stored[formula]} = {formula}")
-            parts.append(printing.in_place_of(sample, Text(stored[formula])))
-        shared.append(column[0]._replace(code=printing.filled(column[0].code, parts)))
-    return shared
+def _input_names(form: Form, block: Block) -> list[str]:
+    """Those after the first go by the names of the parameters that brought them."""
+    assert block.derivation
+    names = [entered.name for entered in block.derivation.entered]
+    return [names[form.block.inputs.index(tensor) - 1] for tensor in block.inputs[1:]]
+
+
+def _call(target: _Class, part: CallPart) -> Code:
+    arguments: list[Code] = []
+    for name, variables, kind, default in target.parameters:
+        terms = tuple([part.arguments.get(each, 1) for each in variables])
+        if terms != default:
+            items = [Symbolic(name, term, kind) for term in terms]
+            value = listed(items) if variables[0].endswith("]") else items[0]
+            arguments.append(value if default is None else keyword(name, value))
+    return Call(target.name, tuple(arguments))

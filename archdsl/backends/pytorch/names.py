@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import keyword
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Container
 
 # The public attributes of nn.Module and nn.Sequential, which a submodule must not hide.
 MODULE_ATTRIBUTES = frozenset(
@@ -26,14 +26,16 @@ GLOBALS = frozenset({*vars(builtins), "torch", "nn", "F", "self", "speed_up"})
 class Names:
     """Hands out identifiers that differ from each other and from the reserved ones."""
 
-    def __init__(self, reserved: Iterable[str]) -> None:
-        self._reserved = frozenset(reserved)
+    def __init__(self, reserved: Container[str]) -> None:
+        self._reserved = reserved
         self._taken: set[str] = set()
         self._counts: dict[str, int] = {}
 
     def take(self, wanted: str) -> str:
         # Python folds identifiers with NFKC, so two labels could otherwise be one attribute.
-        base = unicodedata.normalize("NFKC", wanted).replace(".", "_")
+        base = (wanted if wanted.isascii() else unicodedata.normalize("NFKC", wanted)).replace(
+            ".", "_"
+        )
         if not base.isidentifier():
             base = f"unit{base}" if base.isascii() and base.isdigit() else "layer"
         if base.startswith("_"):  # Private to nn.Module, or mangled by Python.

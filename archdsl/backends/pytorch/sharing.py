@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from archdsl.backends.pytorch.steps import attributes, is_sequence
+from archdsl.backends.pytorch.builders import is_sequence, is_submodule
+from archdsl.backends.pytorch.names import MODULE_ATTRIBUTES, Names
 from archdsl.ir.graph import Block, Node, Weights
 from archdsl.ir.op import Op
 
@@ -13,12 +14,18 @@ def ties(root: Block) -> list[str]:
     lines: list[str] = []
 
     def visit(block: Block, path: str) -> None:
-        names = attributes(block)
-        numbered = block.kind == "stage" and is_sequence(block)
+        def texts(node: Node) -> tuple[bool, bool]:
+            if not isinstance(op := node.target, Op):
+                return True, False
+            shapes = block.shapes_of(node.inputs)
+            return bool(op.module(*shapes)), bool(op.function(*shapes))
+
+        names, in_line = Names(MODULE_ATTRIBUTES), is_sequence(block, lambda node: texts(node)[0])
         for index, node in enumerate(block.nodes):
-            if node.name not in names:
+            if not (in_line or is_submodule(node, *texts(node))):
                 continue
-            place = f"{path}[{index}]" if numbered else f"{path}.{names[node.name]}"
+            numbered = in_line and block.kind == "stage"
+            place = f"{path}[{index}]" if numbered else f"{path}.{names.take(node.name)}"
             target = node.target
             if node.weights not in firsts:
                 if node.weights:

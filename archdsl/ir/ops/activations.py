@@ -11,7 +11,6 @@ from archdsl.ir.shapes import Capsules, Map, Shape, Vector, require_kind
 class _Activation(Op):
     category = "activation"
     torch_class: ClassVar[str]
-    torch_function: ClassVar[str]
 
     def _arguments(self, shape: Shape) -> tuple[Code, ...]:
         return ()
@@ -22,14 +21,11 @@ class _Activation(Op):
     def module(self, *inputs: Shape) -> Code:
         return call(f"nn.{self.torch_class}", *self._arguments(inputs[0]))
 
-    def function(self, *inputs: Shape) -> Code:
-        return call(self.torch_function, X, *self._arguments(inputs[0]))
-
 
 class Relu(_Activation):
     """max(0, x)."""
 
-    name, torch_class, torch_function = "relu", "ReLU", "F.relu"
+    name, torch_class = "relu", "ReLU"
     torch_calls = "relu"
     torch_parameters = "input inplace"
     keeps = "output"
@@ -38,7 +34,7 @@ class Relu(_Activation):
 class Relu6(_Activation):
     """min(max(0, x), 6)."""
 
-    name, torch_class, torch_function = "relu6", "ReLU6", "F.relu6"
+    name, torch_class = "relu6", "ReLU6"
     torch_calls = "relu6 hardtanh"
     torch_parameters = "input min_val max_val inplace"
 
@@ -51,7 +47,7 @@ class Relu6(_Activation):
 class LeakyRelu(_Activation):
     """x above zero, `slope`·x below."""
 
-    name, torch_class, torch_function = "leaky_relu", "LeakyReLU", "F.leaky_relu"
+    name, torch_class = "leaky_relu", "LeakyReLU"
 
     slope: Real = 0.01
 
@@ -83,69 +79,69 @@ class Prelu(Op):
 class Elu(_Activation):
     """x above zero, exp(x) − 1 below."""
 
-    name, torch_class, torch_function = "elu", "ELU", "F.elu"
+    name, torch_class = "elu", "ELU"
 
 
 class Selu(_Activation):
     """The scaled ELU of self-normalising networks."""
 
-    name, torch_class, torch_function = "selu", "SELU", "F.selu"
+    name, torch_class = "selu", "SELU"
 
 
 class Gelu(_Activation):
     """x·Φ(x), with the exact normal distribution."""
 
-    name, torch_class, torch_function = "gelu", "GELU", "F.gelu"
+    name, torch_class = "gelu", "GELU"
 
 
 class Silu(_Activation):
     """x·sigmoid(x), also called swish."""
 
-    name, torch_class, torch_function = "silu", "SiLU", "F.silu"
+    name, torch_class = "silu", "SiLU"
 
 
 class Mish(_Activation):
     """x·tanh(softplus(x))."""
 
-    name, torch_class, torch_function = "mish", "Mish", "F.mish"
+    name, torch_class = "mish", "Mish"
 
 
 class Softplus(_Activation):
     """log(1 + exp(x))."""
 
-    name, torch_class, torch_function = "softplus", "Softplus", "F.softplus"
+    name, torch_class = "softplus", "Softplus"
 
 
 class Hardswish(_Activation):
     """x·relu6(x + 3)/6."""
 
-    name, torch_class, torch_function = "hardswish", "Hardswish", "F.hardswish"
+    name, torch_class = "hardswish", "Hardswish"
 
 
 class Hardsigmoid(_Activation):
     """relu6(x + 3)/6."""
 
-    name, torch_class, torch_function = "hardsigmoid", "Hardsigmoid", "F.hardsigmoid"
+    name, torch_class = "hardsigmoid", "Hardsigmoid"
 
 
 class Tanh(_Activation):
     """The hyperbolic tangent."""
 
-    name, torch_class, torch_function = "tanh", "Tanh", "torch.tanh"
+    name, torch_class = "tanh", "Tanh"
     keeps = "output"
 
 
 class Sigmoid(_Activation):
     """1/(1 + exp(−x))."""
 
-    name, torch_class, torch_function = "sigmoid", "Sigmoid", "torch.sigmoid"
+    name, torch_class = "sigmoid", "Sigmoid"
     keeps = "output"
 
 
 class Softmax(_Activation):
     """Softmax over the channels. PyTorch's cross-entropy wants the values before it."""
 
-    name, torch_class, torch_function = "softmax", "Softmax", "F.softmax"
+    name, torch_class = "softmax", "Softmax"
     keeps = "output"
 
     def _arguments(self, shape: Shape) -> tuple[Code, ...]:
@@ -155,7 +151,7 @@ class Softmax(_Activation):
 class LogSoftmax(Softmax):
     """The logarithm of the softmax over the channels."""
 
-    name, torch_class, torch_function = "log_softmax", "LogSoftmax", "F.log_softmax"
+    name, torch_class = "log_softmax", "LogSoftmax"
 
 
 class Times(Op):
@@ -219,6 +215,7 @@ class DropPath(_Drop):
     """
 
     name = "drop_path"
+    checks_rates = True
 
     per_sample: Flag = True
     rescale: Flag = True

@@ -1,12 +1,14 @@
 """Operations that join tensors."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Self
 
 from archdsl.diagnostics import Fault, Note
 from archdsl.ir.code import Call, Code, Operand, Text, X, call, option
 from archdsl.ir.op import Op, TorchArguments
 from archdsl.ir.shapes import Map, MisalignedFault, Shape, is_unit, show
+from archdsl.ir.sizes import larger, may_differ, now, surely
 
 
 def _mismatch(message: str, hint: str, inputs: tuple[Shape, ...]) -> Fault:
@@ -23,6 +25,10 @@ def _aligned(inputs: tuple[Shape, ...]) -> bool:
         shape.channel_dim == first.channel_dim and shape.positions == first.positions
         for shape in inputs[1:]
     )
+
+
+def _may_differ(first: Shape, second: Shape) -> bool:
+    return any(map(may_differ, first, second))
 
 
 def _operands(inputs: tuple[Shape, ...]) -> tuple[Code, ...]:
@@ -51,6 +57,8 @@ class Add(Op):
         return inputs[0]
 
     def function(self, *inputs: Shape) -> Code:
+        if any(_may_differ(inputs[0], shape) for shape in inputs[1:]):
+            return call("add_alike", Call("[", _operands(inputs)))
         if len(inputs) > 3:
             return call("sum", Call("[", _operands(inputs)))
         return Text(" + ".join(["{}"] * len(inputs)), _operands(inputs), loose=True)
@@ -92,7 +100,7 @@ class Mul(Op):
     commutes, sign, keeps = True, "×", "factors"
 
     def carrier(self, *inputs: Shape) -> int:
-        return int(inputs[1].size > inputs[0].size)
+        return int(prod(map(now, inputs[1])) > prod(map(now, inputs[0])))
 
     def is_gate(self, port: int, inputs: Sequence[Shape]) -> bool:
         carrier, shape = self.carrier(*inputs), inputs[port]
@@ -100,19 +108,30 @@ class Mul(Op):
         return port != carrier and (pooled or shape != inputs[carrier])
 
     def infer(self, *inputs: Shape) -> Shape:
-        full = inputs[self.carrier(*inputs)]
-        pooled = Map.of(full.channels, [1] * len(full.positions))
-        allowed = [full, pooled, full.with_channels(1)] if full.sides else [full]
-        if any(shape not in allowed for shape in inputs):
+        carrier = self.carrier(*inputs)
+        full, gate = inputs[carrier], inputs[1 - carrier]
+        maps = len(full.sides) == len(gate.sides) > 0
+        if now(gate.channels) == now(full.channels):
+            fits = gate.channels == full.channels and (
+                (maps and is_unit(gate.sides)) or _aligned(inputs)
+            )
+        else:
+            fits = maps and gate.channels == 1 and _aligned(inputs)
+        if not fits:
             message = "`mul` needs branches of one shape, or a map and its gate"
-            hint = f"a gate for {show(full)} is {show(pooled)}"
+            hint = f"a gate for {show(full)} is {show([full.channels, *[1] * len(full.positions)])}"
             fault = _mismatch(message, hint, inputs)
             if any(shape.sides and is_unit(shape.sides) for shape in inputs):
                 raise Fault(message, hint, notes=fault.notes)
             raise fault
-        return full
+        return Map.of(full.channels, map(larger, full.sides, gate.sides)) if maps else full
 
     def function(self, *inputs: Shape) -> Code:
+        pooled = any(s.sides and all(surely(side == 1) for side in s.sides) for s in inputs)
+        if not pooled and _may_differ(*inputs):
+            return call(
+                "multiply_alike", *_operands(inputs), option("maps", bool(inputs[0].sides), True)
+            )
         return Text("{} * {}", _operands(inputs), loose=True)
 
 

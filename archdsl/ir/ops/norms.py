@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from archdsl.ir.code import Code, Constant, call, option
 from archdsl.ir.op import Op, TorchArguments, WeightShapes
-from archdsl.ir.ops.windows import require_groups
+from archdsl.ir.ops.windows import leave_groups_to_torch
 from archdsl.ir.options import Count, Epsilon, Flag, Positive, Real, Share
 from archdsl.ir.reach import Reads
 from archdsl.ir.shapes import Capsules, Map, Shape, Tokens, VanishedFault, Vector, is_unit, show
@@ -77,7 +77,7 @@ class GroupNorm(_Affine):
     init: Real = 1.0
 
     def infer(self, *inputs: Shape) -> Shape:
-        require_groups(self.name, self.groups, input=inputs[0].channels)
+        leave_groups_to_torch(self.name, self.groups, input=inputs[0].channels)
         return inputs[0]
 
     def reads(self, inputs: Sequence[Shape]) -> Reads:

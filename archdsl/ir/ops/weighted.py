@@ -8,7 +8,7 @@ from typing import Self
 from archdsl.diagnostics import Fault
 from archdsl.ir.code import Code, Constant, call, option
 from archdsl.ir.op import Op, Saves, TorchArguments, WeightShapes
-from archdsl.ir.ops.windows import Sides, Sliding, require_groups
+from archdsl.ir.ops.windows import Sides, Sliding, leave_groups_to_torch
 from archdsl.ir.options import Count, Flag, Init, Margin, Padding, PerSide
 from archdsl.ir.reach import Reads, sampled
 from archdsl.ir.shapes import (
@@ -74,7 +74,7 @@ class Conv(Sliding):
         return self.stride, self.padding
 
     def infer(self, *inputs: Shape) -> Shape:
-        require_groups(self.name, self.groups, input=inputs[0].channels, output=self.width)
+        leave_groups_to_torch(self.name, self.groups, input=inputs[0].channels, output=self.width)
         return Map.of(self.width, self.slide(inputs[0]))
 
     def weights(self, *inputs: Shape) -> WeightShapes:
@@ -143,7 +143,7 @@ class ConvTranspose(Op):
     init: Init = "he"
 
     def infer(self, *inputs: Shape) -> Shape:
-        require_groups(self.name, self.groups, input=inputs[0].channels, output=self.width)
+        leave_groups_to_torch(self.name, self.groups, input=inputs[0].channels, output=self.width)
         if any(extra >= step for extra, step in zip(self.output_padding, self.stride, strict=True)):
             raise Fault(
                 f"`output_padding` is {show_folded(self.output_padding)}, "

@@ -9,6 +9,7 @@ from archdsl.ir.op import Op
 from archdsl.ir.options import Padding
 from archdsl.ir.reach import Reads, sliding
 from archdsl.ir.shapes import Map, Shape, Stride, VanishedFault, is_unit, show, show_folded
+from archdsl.ir.sizes import now
 
 _MOST_DIVISORS_TRIED = 4096
 Sides = tuple[int, ...]
@@ -34,7 +35,7 @@ class Sliding(Op):
             return (0,) * len(window)
         if padding != "same":
             return tuple([2 * zeros for zeros in padding])
-        if not all(side % 2 for side in window) and not is_unit(stride):
+        if any((side - 1) % 2 for side in window) and not is_unit(stride):
             raise Fault(
                 f"`same` padding is not defined for a {show(window)} kernel "
                 f"with stride {show_folded(stride)}",
@@ -71,6 +72,13 @@ class Sliding(Op):
         if not isinstance(self.moves()[1], str):
             return self.values
         return self.values | {"padding": tuple([z / 2 if z % 2 else z // 2 for z in self.zeros()])}
+
+
+def leave_groups_to_torch(layer: str, groups: int, **channels: int) -> None:
+    """As `require_groups`, for a module that refuses any other sizes itself."""
+    require_groups(
+        layer, now(groups), "groups", **{side: now(count) for side, count in channels.items()}
+    )
 
 
 def require_groups(layer: str, groups: int, option: str | None = "groups", **channels: int) -> None:

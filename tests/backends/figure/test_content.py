@@ -7,7 +7,7 @@ from support.figures import elements, faults, size, texts
 
 import archdsl
 from archdsl.backends.figure import draw, draw_profile, views
-from archdsl.backends.figure.captions import formula, progression
+from archdsl.backends.figure.captions import progression
 from archdsl.backends.figure.profile import levels
 
 
@@ -160,20 +160,22 @@ def test_figures_past_the_limits_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("values", "expected"),
+    ("width", "expected"),
     [
-        ([8, 16, 40], "w"),
-        ([32, 64, 160], "4w"),
-        ([1, 2, 5], "w/8"),
-        ([8, 96, 80], "w·t"),
-        ([3, 5, 9], "C"),
-        ([15, 17, 21], "C + 12"),
-        ([32, 64, 161], "32–161"),
-        ([7, 7, 3], "3|7"),
+        ("4 * w", "4w"),
+        ("w + 8", "w + 8"),
+        ("floor(w / 8)", "w/8"),
+        ("floor(w / 5)", "floor(w/5)"),
+        ("w * t", "t·w"),
+        ("input.channels + w / 2", "(2C + w)/2"),
+        ("max(2, w // 16)", "max(2, floor(w/16))"),
+        ("divisible(w * 1.1)", "divisible(11w/10)"),
+        ("7 if t > 1 else 3", "3|7"),
     ],
 )
-def test_a_formula_holds_for_every_instance(values, expected):
-    assert formula(values, {"w": [8, 16, 40], "t": [1, 6, 2], "C": [3, 5, 9]}) == expected
+def test_a_caption_has_the_formula_of_the_spec(width, expected):
+    block = f"block b(w, t) {{ residual(shortcut = C) {{ conv({width}, 3) }} }}"
+    assert f"3×3 conv, {expected}" in texts(draw(network("b(8, 1) -> b(16, 6) -> b(56, 2)", block)))
 
 
 @pytest.mark.parametrize(

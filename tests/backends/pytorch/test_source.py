@@ -1,13 +1,17 @@
 """The generated file as a product: readable, clean under ruff, and safe from a spec's text."""
 
 import ast
+import random
+import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 from support.any_spec import any_spec
+from support.sized_spec import any_arguments, sized_spec
 from torch import nn
 
 import archdsl
@@ -19,17 +23,28 @@ GOLDEN = Path(__file__).parent / "golden"
 
 
 def model_part(source):
-    return source.partition("\n\n\n# ---")[0] + "\n"
+    return re.split(r"\n\n\ndef (?:chain|he_init)", source)[0] + "\n"
 
 
-@pytest.mark.parametrize("name", ["resnet50", "pyramidnet_a48", "densenet_bc100_k12", "unet"])
+def random_nets(count):
+    nets = {f"random{seed}": archdsl.parse(any_spec(seed)) for seed in range(count)}
+    for seed in range(count):
+        with suppress(archdsl.SpecError):
+            arguments = any_arguments(random.Random(seed))
+            nets[f"sized{seed}"] = archdsl.parse(sized_spec(seed), **arguments)
+    return nets
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet50", "pyramidnet_a48", "densenet_bc100_k12", "unet", "mobilenet_v2"]
+)
 def test_plain_source(name, golden):
     golden(GOLDEN / f"{name}.txt", model_part(archdsl.load(name).source(plain=True)))
 
 
-def test_every_file_imports_only_torch_and_passes_ruff(tmp_path):
+def test_every_file_needs_only_torch_and_passes_ruff(tmp_path):
     nets = {name: archdsl.load(name) for name in files.shipped_names()}
-    nets |= {f"random{seed}": archdsl.parse(any_spec(seed)) for seed in range(30)}
+    nets |= random_nets(40)
     for name, net in nets.items():
         for plain in (False, True):
             source = net.source(plain)
@@ -39,18 +54,34 @@ def test_every_file_imports_only_torch_and_passes_ruff(tmp_path):
                 for line in source.splitlines()
                 if line.lstrip().startswith(("import ", "from "))
             ]
-            assert {line.split()[1].split(".")[0] for line in imports} == {
-                "torch",
-                *["archdsl"] * (not plain),
-            }
+            allowed = {"torch", "math", "fractions", *["archdsl"] * (not plain)}
+            assert {line.split()[1].split(".")[0] for line in imports} <= allowed
+            assert not re.search(r"\b(torch|nn|F)[\w.]*\._", source)
     for command in (["check", "--extend-select", "I"], ["format", "--diff"]):
         ruff = [sys.executable, "-m", "ruff", *command, "--isolated", "--no-cache", tmp_path]
         result = subprocess.run(ruff, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[:3000]
 
 
+@pytest.mark.parametrize("name", ["pyramidnet_a270", "resnet50", "densenet121"])
+def test_a_file_is_short_and_checks_no_size_at_run_time(name):
+    source = archdsl.load(name).source()
+    assert len(source.splitlines()) < 150
+    assert "alike" not in source
+
+
+def test_every_use_of_an_activation_is_a_module():
+    model = archdsl.load("resnet18").to_torch(plain=True)
+    calls = []
+    for module in model.modules():
+        if isinstance(module, nn.ReLU):
+            module.register_forward_hook(lambda module, *_: calls.append(module))
+    model(torch.randn(2, 3, 32, 32))
+    assert len(calls) == len(set(calls)) == 17
+
+
 def test_depth_adds_no_lines():
-    short, long = (archdsl.load(name).source() for name in ("resnet20", "resnet1202"))
+    short, long = (archdsl.load("resnet110", depth=depth).source() for depth in (110, 998))
     assert len(model_part(long).split("class", 1)[1].splitlines()) == len(
         model_part(short).split("class", 1)[1].splitlines()
     )
@@ -59,7 +90,7 @@ def test_depth_adds_no_lines():
 def test_helpers_are_pasted_only_where_used():
     source = archdsl.load("lenet5").source(plain=True)
     defined = {node.name for node in ast.parse(source).body if hasattr(node, "name")}
-    assert defined == {"LeNet5", "chain", "he_init", "normal_init"}
+    assert defined == {"LeNet5", "chain", "he_init", "check_sizes"}
 
 
 def test_the_helpers_read_as_text_are_those_that_python_reads():
@@ -74,8 +105,7 @@ def test_the_helpers_read_as_text_are_those_that_python_reads():
             name = getattr(target, "id", None) or target.name
             assert name not in found, f"two helpers are named {name}"
             found[name] = ast.dump(node)
-    read = {**helpers._library().definitions}
-    del read["Any"]
+    read = helpers._definitions()
     assert {name: ast.dump(ast.parse(text).body[0]) for name, text in read.items()} == found
 
 
@@ -124,8 +154,29 @@ def test_a_description_stays_text(comment):
         "Import",
         "ImportFrom",
         "ClassDef",
+        "FunctionDef",
     ]
     assert comment.split()[0] in ast.get_docstring(tree)
+
+
+def test_the_message_of_a_require_stays_text():
+    message = "{0} \\ ' é \x1b {n}"
+    text = f'network N(n = 2) {{\ninput 3\nrequire n > 1, "{message}"\nlinear(n)\n}}'
+    with pytest.raises(ValueError) as raised:
+        type(archdsl.parse(text).to_torch(plain=True))(n=1)
+    assert str(raised.value) == message
+
+
+@pytest.mark.parametrize("name", ["max", "whole", "Fraction", "math", "k", "in_channels", "f", "B"])
+def test_any_name_works_for_a_function_and_an_argument(name):
+    text = f"""let f(v) = round(v / 2) + 1
+    let {name}_(v) = ceil(v / 3)
+    network N({name} = 4.5) {{
+      input 2x3x3
+      widen additive({name}) {{ stage s: 2 x basic }}
+      conv(f({name}) + {name}_({name}), 1)
+    }}"""
+    assert archdsl.parse(text).to_torch()(torch.randn(2, 2, 3, 3)).shape == (2, 5, 3, 3)
 
 
 def test_inserting_a_stage_leaves_the_other_keys_alone():

@@ -11,7 +11,7 @@ def to_capsules(x: torch.Tensor, size: int) -> torch.Tensor:
 
 def squash(x: torch.Tensor) -> torch.Tensor:
     # In this form both the value and the gradient are finite at zero.
-    length: torch.Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    length: torch.Tensor = torch.linalg.vector_norm(x, dim=[-1], keepdim=True)
     return x * (length / (1 + length * length))
 
 
@@ -35,12 +35,12 @@ class Routing(nn.Module):
         """The output capsules, and the last couplings as batch × outputs × inputs."""
         votes = torch.einsum("oisd,bid->bois", self.weight, x).contiguous()
         logits = torch.zeros_like(votes[..., 0])
-        for iteration in range(self.iterations):
+        couplings = logits.softmax(dim=1)
+        outputs = squash((couplings.unsqueeze(2) @ votes).squeeze(2))
+        for _ in range(self.iterations - 1):
+            logits = logits + (outputs.unsqueeze(2) @ votes.transpose(2, 3)).squeeze(2)
             couplings = logits.softmax(dim=1)
             outputs = squash((couplings.unsqueeze(2) @ votes).squeeze(2))
-            if iteration < self.iterations - 1:
-                agreement = outputs.unsqueeze(2) @ votes.transpose(2, 3)
-                logits = logits + agreement.squeeze(2)
         return outputs, couplings
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -51,10 +51,9 @@ def one_hot(index: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return torch.zeros_like(like).scatter(1, index.long().unsqueeze(1), 1.0)
 
 
+@torch.fx.wrap
 def mask_capsules(x: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
     """`keep` is one-hot, or one class index a sample."""
-    if isinstance(keep, torch.fx.Proxy):  # Its rank is known only when the trace runs.
-        return keep.tracer.create_proxy("call_function", mask_capsules, (x, keep), {})
     if keep.dim() == 1:
         keep = one_hot(keep, x[..., 0])
     return x * keep.unsqueeze(-1).to(x.dtype)

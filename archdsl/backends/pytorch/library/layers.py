@@ -1,64 +1,8 @@
-"""The layers and initialisers that torch lacks, in their textbook form."""
+"""The layers that torch lacks, in their textbook form."""
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-
-
-def chain(**layers: nn.Module) -> nn.Sequential:
-    """An nn.Sequential whose layers keep their names."""
-    sequence = nn.Sequential()
-    for name, layer in layers.items():
-        sequence.add_module(name, layer)
-    return sequence
-
-
-def he_init(layer: nn.Module, fan_in: bool = False) -> nn.Module:
-    """Normal weights of variance 2 / fan, and a zero bias."""
-    # Torch reads a transposed convolution's fans the wrong way round.
-    by_inputs = fan_in != getattr(layer, "transposed", False)
-    weight = layer.get_parameter("weight")
-    fan = weight.shape[1 if by_inputs else 0] * weight[0, 0].numel()
-    return normal_init(layer, std=(2 / fan) ** 0.5)
-
-
-def normal_init(layer: nn.Module, std: float) -> nn.Module:
-    nn.init.normal_(layer.get_parameter("weight"), std=std)
-    if layer.bias is not None:
-        nn.init.zeros_(layer.get_parameter("bias"))
-    return layer
-
-
-def scale_init(norm: nn.Module, scale: float) -> nn.Module:
-    nn.init.constant_(norm.get_parameter("weight"), scale)
-    return norm
-
-
-class PaddedShortcut(nn.Module):
-    """Averages each window, or takes its first pixel, and adds zero channels."""
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        stride: int | tuple[int, int] = 1,
-        average: bool = True,
-        before: int = 0,
-    ) -> None:
-        super().__init__()
-        self.stride = (stride, stride) if isinstance(stride, int) else stride
-        self.average = average
-        self.before, self.after = before, out_channels - in_channels - before
-
-    def shrink(self, x: torch.Tensor) -> torch.Tensor:
-        if self.stride == (1, 1):
-            return x
-        if self.average:
-            return F.avg_pool2d(x, self.stride, ceil_mode=True)
-        return x[:, :, :: self.stride[0], :: self.stride[1]]
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return F.pad(self.shrink(x), (0, 0, 0, 0, self.before, self.after))
 
 
 class LayerNorm1d(nn.LayerNorm):
@@ -120,7 +64,7 @@ class ChannelScale(nn.Module):
     def __init__(self, channels: int, init: float = 1.0, spatial_dims: int = 2) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.full((channels,), float(init)))
-        self.shape = (channels,) + (1,) * spatial_dims
+        self.shape = [channels] + [1] * spatial_dims
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x * self.weight.view(self.shape)
@@ -131,15 +75,46 @@ class DropPath(nn.Module):
 
     def __init__(self, p: float, per_sample: bool = True, rescale: bool = True) -> None:
         super().__init__()
+        if not 0 <= p < 1:
+            raise ValueError(f"a drop rate must be at least 0 and below 1: {p}")
         self.p, self.per_sample, self.rescale = p, per_sample, rescale
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        survival = 1 - self.p
         if not self.training or self.p == 0:
-            return x if self.rescale else x * survival
-        draws = x.shape[0] if self.per_sample else 1
-        keep = x.new_empty((draws,) + (1,) * (x.dim() - 1)).bernoulli_(survival)
-        return x * (keep / survival if self.rescale else keep)
+            return x if self.rescale else x * (1 - self.p)
+        return x * draw_survivors(x, 1 - self.p, self.per_sample, self.rescale)
+
+
+@torch.fx.wrap
+def draw_survivors(
+    x: torch.Tensor, survival: float, per_sample: bool, rescale: bool
+) -> torch.Tensor:
+    shape = [x.shape[0] if per_sample else 1] + [1] * (x.dim() - 1)
+    keep = x.new_empty(shape).bernoulli_(survival)
+    return keep / survival if rescale else keep
+
+
+@torch.fx.wrap
+def add_alike(terms: list[torch.Tensor]) -> torch.Tensor:
+    """The sum. At some input sizes its terms differ, and torch would broadcast them."""
+    total = terms[0]
+    for term in terms[1:]:
+        if term.shape[1:] != total.shape[1:]:
+            raise ValueError(f"at this size, a sum gets {total.shape} and {term.shape}")
+        total = total + term
+    return total
+
+
+@torch.fx.wrap
+def multiply_alike(a: torch.Tensor, b: torch.Tensor, maps: bool = True) -> torch.Tensor:
+    """The product of tensors of one size, or of a map and a gate for its channels."""
+    ones = [1] * (a.dim() - 2)
+    pooled = list(a.shape[2:]) == ones or list(b.shape[2:]) == ones
+    if maps and a.shape[2:] == b.shape[2:]:
+        return a * b
+    if a.shape[1] == b.shape[1] and (pooled if maps else a.shape[1:] == b.shape[1:]):
+        return a * b
+    raise ValueError(f"at this size, a product gets {a.shape} and {b.shape}")
 
 
 def shuffle_channels(x: torch.Tensor, groups: int) -> torch.Tensor:
@@ -152,5 +127,6 @@ def crop_like(x: torch.Tensor, like: torch.Tensor, sides: int = 2) -> torch.Tens
     return x
 
 
+@torch.fx.wrap
 def given_or(given: torch.Tensor | None, fallback: torch.Tensor) -> torch.Tensor:
     return fallback if given is None else given

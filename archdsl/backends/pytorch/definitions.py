@@ -1,0 +1,74 @@
+"""The classes and functions that a file defines, each under a name of its own."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from archdsl.backends.pytorch import helpers, printing
+from archdsl.backends.pytorch.arithmetic import Arithmetic
+from archdsl.backends.pytorch.names import GLOBALS, Names
+from archdsl.ir.code import Call, Text
+from archdsl.ir.terms import Atom
+
+
+class _Definition(NamedTuple):
+    text: str
+    uses: set[str]
+
+
+class Definitions:
+    def __init__(self) -> None:
+        self._globals = {*GLOBALS, *helpers.names()}
+        self._names = Names(self._globals)
+        self._classes: dict[tuple[str, str], str] = {}
+        self._functions: dict[Atom, str] = {}
+        self._written: dict[str, _Definition] = {}
+
+    def take(self, wanted: str) -> str:
+        name = self._names.take(wanted)
+        self._globals.add(name)
+        return name
+
+    def locals(self) -> Names:
+        """Names that hide no global."""
+        return Names(self._globals)
+
+    def add_class(self, wanted: str, lines: list[str], uses: set[str], name: str = "") -> str:
+        """Returns its name. Classes with equal text are one."""
+        key = (wanted, "\n".join(lines))
+        if key not in self._classes:
+            name = self._classes[key] = name or self.take(wanted)
+            text = f"class {name}(nn.Module):\n{key[1]}"
+            self._written[name] = _Definition(text, uses)
+        return self._classes[key]
+
+    def function(self, function: Atom) -> str:
+        """The name of one of the spec's functions, which is written when it is first needed."""
+        if function not in self._functions:
+            name, names, uses = self.take(function.name), self.locals(), {"Fraction"}
+            parameters = {given: names.take(given[1:]) for given in function.parameters}
+
+            def name_of(atom: Atom) -> str | None:
+                return self.function(atom) if atom.kind == "function" else parameters.get(atom)
+
+            body = Arithmetic(name_of, uses).code(function.operands[0])
+            declared = tuple([Text(f"{each}: Fraction") for each in parameters.values()])
+            result = "int" if function.whole else "Fraction"
+            lines = printing.statement(Call(name, declared), 0, "def ", f" -> {result}:")
+            lines += printing.statement(body, 1, "return ")
+            self._functions[function], self._written[name] = (
+                name,
+                _Definition("\n".join(lines), uses),
+            )
+        return self._functions[function]
+
+    def needed_by(self, network: str) -> helpers.Needed:
+        """The classes, each after those that it uses, and then the functions and the helpers."""
+        used, pending = {"torch", "nn"}, {network}
+        while pending:
+            used.add(name := pending.pop())
+            if name in self._written:
+                pending |= self._written[name].uses - used
+        own = [*self._classes.values(), *self._functions.values()]
+        imports, library = helpers.needed_by(used)
+        return helpers.Needed(imports, [self._written[n].text for n in own if n in used] + library)

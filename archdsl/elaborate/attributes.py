@@ -1,0 +1,47 @@
+"""What follows the dot after a label: a size, the stride, or a label inside it."""
+
+from __future__ import annotations
+
+from archdsl.diagnostics import Fault, did_you_mean, listed
+from archdsl.elaborate.describing import describe
+from archdsl.elaborate.values import Tensor, Value
+from archdsl.ir.shapes import Map, require_kind, show
+from archdsl.syntax import tree
+
+ATTRIBUTES = ("channels", "rows", "columns", "shape", "stride")
+
+
+def inner_label(tensor: Tensor, name: str) -> Tensor | None:
+    if name in ATTRIBUTES or (label := f"{tensor.label}.{name}") not in tensor.owner.labels:
+        return None
+    return Tensor(tensor.owner, tensor.owner.labels[label], label)
+
+
+def size(tensor: Tensor, name: tree.Name) -> Value:
+    owner, number = tensor.owner, tensor.number
+    shape = owner.shapes[number]
+    match name.text:
+        case "channels":
+            return owner.axis(number, shape.channel_dim - 1)
+        case "shape":
+            return tuple([owner.axis(number, axis) for axis in range(len(shape))])
+        case "rows" | "columns":
+            require_kind(shape, f".{name.text}", Map)
+            back = min(len(shape.sides), 2) if name.text == "rows" else 1
+            return owner.axis(number, len(shape) - back)
+    prefix = f"{tensor.label}."
+    members = [label.removeprefix(prefix) for label in owner.labels if label.startswith(prefix)]
+    known = [*ATTRIBUTES, *[member for member in members if "." not in member]]
+    hint = {"width": "write `.channels`, or `.columns`", "height": "write `.rows`"}.get(name.text)
+    raise Fault(
+        f"{describe(tensor)} ({show(shape)}) has no `{name.text}`",
+        hint or did_you_mean(name.text, known) or f"it has {listed(known)}",
+        name.span,
+    )
+
+
+def stride(tensor: Tensor, since: Tensor) -> Value:
+    """One number where it is the same along all sides."""
+    inner = tensor.owner if since.owner.encloses(tensor.owner) else since.owner
+    sides = inner.stride(*[inner.borrow(t.owner, t.number) for t in (tensor, since)], fold=True)
+    return sides[0] if len(sides) == 1 else sides
