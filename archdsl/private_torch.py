@@ -33,8 +33,6 @@ TENSOR_BASE: type = _C.TensorBase
 LIBRARY: str = _C.__file__
 """The shared library through which torch's OpenMP runtime can be found."""
 
-zero_each: Callable[[list[Tensor]], object] = torch._foreach_zero_
-copy_each: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 multiply_each: Callable[[list[Tensor], int], Any] = torch._foreach_mul
 
 
@@ -64,7 +62,15 @@ def has_compiler() -> bool:
 
 
 def has_hooks(x: Tensor) -> bool:
-    return bool(x._backward_hooks)
+    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
+
+
+def saves_tensors(step: object) -> bool:
+    """Whether a node of autograd's graph keeps a tensor for backward."""
+    saved = getattr(step, "_raw_saved_tensors", None)  # That of a custom function.
+    return (
+        any(name.startswith("_raw_saved_") for name in dir(step)) if saved is None else bool(saved)
+    )
 
 
 def version(x: Tensor) -> int:
@@ -93,9 +99,15 @@ def default_devices() -> tuple[torch.device, ...] | None:
     return devices if len(devices) == len(modes) else None
 
 
-def saving_hooks() -> object:
+def saving_hooks() -> Any:
     """The innermost hooks on tensors saved for backward, as checkpointing sets them, or None."""
     return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_checkpointing() -> bool:
+    """Whether a non-reentrant checkpoint is running its function, for the first time or again."""
+    hooks = saving_hooks()
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def clear_cublas_workspaces() -> None:

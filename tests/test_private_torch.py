@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import archdsl
@@ -47,6 +48,7 @@ def test_the_names_on_tensors():
     torch.autograd.grad(x * 2, x, torch.ones(2))
     torch.autograd.grad(x * 2, x, torch.ones(3, 2), is_grads_batched=True)
     assert seen == [False, True]
+    assert [private_torch.saves_tensors(y.grad_fn) for y in (x + 1, x.exp())] == [False, True]
     assert private_torch.version(torch.ones(2).add_(1)) == 1
 
 
@@ -62,6 +64,9 @@ def test_modes():
         found = private_torch.default_devices()
     assert found is None
     assert private_torch.saving_hooks() is None
+    assert checkpoint(
+        lambda _: private_torch.is_checkpointing(), torch.ones(1), use_reentrant=False
+    )
     with torch.autograd.graph.saved_tensors_hooks(abs, repr):
         assert private_torch.saving_hooks() == (abs, repr)
 
@@ -72,10 +77,7 @@ def test_operators():
     )
     assert all(map(callable, private_torch.QUERIES))
     assert Path(private_torch.LIBRARY).is_file()
-    a, b = [torch.ones(1)], [torch.ones(1)]
-    private_torch.zero_each(a)
-    private_torch.copy_each(b, a)
-    assert (b[0], private_torch.multiply_each([torch.ones(1)], 2)[0]) == (0, 2)
+    assert private_torch.multiply_each([torch.ones(1)], 2)[0] == 2
     assert torch.version.cuda is None or callable(torch._C._cuda_clearCublasWorkspaces)
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import FrameType, FunctionType
 from typing import Any
@@ -27,6 +28,10 @@ _FACTS = frozenset(
 """What follows from a tensor's shape, strides, type and device."""
 _IN_PLACE_OPERATORS = frozenset(
     f"__{name}__" for name in ("setitem", "iand", "ior", "ixor", "ipow", "idiv", "ifloordiv")
+)
+_DRAWS = re.compile(
+    "dropout|rand|bernoulli|normal_?$|uniform|nomial|poisson|exponential|cauchy|geometric|gumbel"
+    "|gamma|dirichlet|rrelu|attention|lstm|gru|rnn|fractional"
 )
 _KEEP_STATISTICS = frozenset({"batch_norm", "instance_norm"})
 
@@ -63,7 +68,7 @@ def trace(
     given = list(leaves((tuple(args), dict(kwargs)), Tensor))
     inputs = tuple([tracer.enter(x) for x in given])
     try:
-        with _leaving_no_trace([*given, *model.parameters()]), tracer:
+        with _saving_nothing(), tracer:
             run = model if forward is None else partial(forward, model)
             result = observer.around(partial(run, *args, **kwargs))
         return Trace(inputs, tracer.calls, substituted(result, Tensor, tracer.value))
@@ -72,17 +77,23 @@ def trace(
 
 
 @contextmanager
-def _leaving_no_trace(tensors: list[Tensor]) -> Iterator[None]:
+def _saving_nothing() -> Iterator[None]:
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with (
-            torch.random.fork_rng({x.device for x in tensors if x.is_cuda}, device_type="cuda"),
-            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
-        ):
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
+
+
+def _keeping_generators(name: str, kwargs: dict[str, Any]) -> AbstractContextManager[object]:
+    """Only around a call that may draw: another thread's draws in that time are wound back too."""
+    is_off = kwargs.get("training") is False or kwargs.get("p") == 0
+    if name and (is_off or not _DRAWS.search(name)):
+        return nullcontext()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return torch.random.fork_rng(list(devices), device_type="cuda")
 
 
 def _name(function: Any) -> str:
@@ -102,7 +113,7 @@ def _statistics(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors of a norm that it may update."""
     if not kwargs.get("training", kwargs.get("use_input_stats", True)):
         return []
-    return [x for x in leaves((args[1:], kwargs), Tensor) if not isinstance(x, nn.Parameter)]
+    return [x for x in leaves((args[1:], kwargs), Tensor) if not x.requires_grad]
 
 
 def _shares_memory(a: Tensor, b: Tensor) -> bool:
@@ -202,7 +213,8 @@ class _Tracer(TorchFunctionMode):
         changed = written + (_statistics(args, kwargs) if name in _KEEP_STATISTICS else [])
         outside = [x for x in changed if self.value(x).root in self._outside]
         self._backups += [(x, x.detach().clone()) for x in outside]
-        result = func(*args, **kwargs)
+        with _keeping_generators(name, kwargs):
+            result = func(*args, **kwargs)
 
         outputs = written if result is None else list(leaves(result, Tensor))
         for old in call.written:

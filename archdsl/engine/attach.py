@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copyreg
+from collections.abc import Callable
 from functools import update_wrapper
 from types import FunctionType, SimpleNamespace, new_class
 from typing import Any, TypeVar
@@ -9,6 +11,7 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from archdsl import private_torch
 from archdsl.diagnostics import ArchError
@@ -44,6 +47,8 @@ def speed_up(model: Model) -> Model:
     elif type(model).forward is nn.Module.forward:  # A list or a dict of modules.
         for child in model.children():
             speed_up(child)
+    elif isinstance(model, torch.fx.GraphModule) or parametrize.is_parametrized(model):
+        speed_up(type(model))  # torch has made the class for this instance, and counts on it.
     elif not is_sped_up(type(model)):
         object.__setattr__(model, "__class__", _subclass(type(model)))
     return model
@@ -97,9 +102,14 @@ def _subclass(base: type[nn.Module]) -> type[nn.Module]:
         return known
 
     def reduce(self: nn.Module, protocol: int) -> Any:
+        """As the base class is pickled or copied, and then sped up."""
         if type(self) is not kind:
             return base.__reduce_ex__(self, protocol)
-        return restore, (object.__new__(base),), self.__getstate__()
+        plain = object.__new__(base)
+        object.__setattr__(plain, "__dict__", vars(self))
+        own = copyreg.dispatch_table.get(base)
+        reduced: Any = own(plain) if own else plain.__reduce_ex__(protocol)
+        return restore, reduced[:2], *reduced[2:]
 
     members = {
         "__module__": base.__module__,
@@ -114,6 +124,8 @@ def _subclass(base: type[nn.Module]) -> type[nn.Module]:
     return kind
 
 
-def restore(blank: nn.Module) -> nn.Module:
-    """An empty instance for pickle to fill. Saved models name this function, so it stays."""
-    return object.__new__(_subclass(type(blank)))
+def restore(make: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
+    """An instance for pickle to fill. Saved models name this function, so it stays."""
+    model = make(*arguments)
+    object.__setattr__(model, "__class__", _subclass(type(model)))
+    return model

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
 
@@ -13,41 +12,48 @@ from archdsl.engine.attach import is_sped_up, runner_of
 from archdsl.engine.graph import Node, TorchCall
 from archdsl.engine.operations.unit import Unit
 from archdsl.engine.plan import Plan
-from archdsl.engine.runner import Entry, Runner
+from archdsl.engine.runner import Planned, Runner
 
 _MOST_NAMED = 8
 
 
 def explain(model: nn.Module) -> str:
-    """What ran fused in the last call of `model`, what did not, and why."""
+    """What ran fused in the last call of `model`, what did not, and why.
+
+    A call under `torch.compile` never reaches the engine, and does not count.
+    """
     if not isinstance(model, nn.Module):
         raise ArchError(f"explain takes a torch module, not {type(model).__name__}")
     name = type(model).__name__
     if not any(is_sped_up(type(module)) or runner_of(module) for module in model.modules()):
         return f"{name} runs as plain PyTorch. archdsl.speed_up(model) hands it to the engine."
-    lines = list(_module(name, "", model, None))
-    return "\n".join(lines) or (
-        f"{name} has not run on the engine yet. The first call with each input shape makes a plan."
-    )
+    if lines := list(_module(name, "", model, None)):
+        return "\n".join(lines)
+    if "forward" in vars(model):
+        return (
+            f"{name} runs as plain PyTorch, because its own `forward` attribute hides the engine."
+        )
+    return f"{name} has not run on the engine yet. Its first call with each shape makes a plan."
 
 
 def _module(title: str, path: str, module: nn.Module, runner: Runner | None) -> Iterator[str]:
     runner = runner if runner and runner.last else runner_of(module)
-    last = runner.last if runner else None
-    if runner and isinstance(last, Entry) and last.plan:
+    if runner is None or runner.last is None:
+        yield from _inside(path, module, None)
+    elif isinstance(last := runner.last, Planned):
         yield from _plan(title, last.plan, runner.replayer.status if last.replays else "")
-        return
-    if last:
-        reason = last if isinstance(last, str) else last.refusal
-        yield f"{title} runs as plain PyTorch, because {reason}."
-    yield from _inside(path, module, runner)
+    else:
+        yield f"{title} runs as plain PyTorch, because {last.reason}."
+        yield from _inside(path, module, runner) if last.splits else ()
 
 
 def _inside(path: str, module: nn.Module, runner: Runner | None) -> Iterator[str]:
     for name, child in module.named_children():
-        part: Any = runner.parts.get(child) if runner else None
-        if part or runner_of(child):
-            yield from _module(path + name, f"{path}{name}.", child, part and part.runner)
+        if runner and child in runner.parts:
+            if (part := runner.parts[child].runner).last:
+                yield from _module(path + name, f"{path}{name}.", child, part)
+        elif runner_of(child):
+            yield from _module(path + name, f"{path}{name}.", child, None)
         else:
             yield from _inside(f"{path}{name}.", child, runner)
 

@@ -231,7 +231,7 @@ def test_autograd_still_refuses_a_spent_graph_and_changed_weights(device):
     with pytest.raises(RuntimeError, match="second time"):
         train_step(pair.fast, x).sum().backward()
     y = pair.fast(x)
-    conv(pair.fast).weight.detach().add_(1)
+    pair.fast.head.weight.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         y.sum().backward()
 
@@ -250,6 +250,65 @@ def test_one_output_can_be_differentiated_by_another(device):
         return torch.autograd.grad(loss_of(logits), features)
 
     Pair(device, "chained").warm(step)
+
+
+class Written(nn.Module):
+    def __init__(self, code):
+        super().__init__()
+        self.code = code
+        self.a, self.b = (nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)) for _ in "ab")
+
+    def forward(self, x):
+        return self.code(self, x)
+
+
+def one_backward_each(model, x):
+    for y in model(x):
+        loss_of(y).backward()
+
+
+def hook_every_gradient(model, x):
+    seen = []
+    handles = [p.register_hook(lambda grad: grad.clamp(-1, 1)) for p in model.parameters()]
+    handles += [p.register_post_accumulate_grad_hook(seen.append) for p in model.parameters()]
+    loss_of(model(x)[0]).backward()
+    for handle in handles:
+        handle.remove()
+    return len(seen)
+
+
+def add_to_the_input(model, x):
+    h = x.requires_grad_() * 2
+    h += model(h)
+    loss_of(h).backward()
+    return x.grad
+
+
+def update_the_biases_first(model, x):
+    y = model(x)
+    for layer in (*model.a, *model.b):
+        layer.bias.detach().add_(1)
+    loss_of(y).backward()
+
+
+@pytest.mark.parametrize(
+    ("code", "step"),
+    [
+        (lambda m, x: (m.a(x), m.b(x)), one_backward_each),
+        (lambda m, x: (m.b(m.a(x).detach()),), hook_every_gradient),
+        (lambda m, x: (y := m.a(x), m.b(y))[::-1], hook_every_gradient),
+        (lambda m, x: (lambda y: (y.tanh(), m.b(y)))(m.a(x)), hook_every_gradient),
+        (lambda m, x: m.a(x + 1), add_to_the_input),
+        (lambda m, x: m.b(m.a(x).relu()), update_the_biases_first),
+        (lambda m, x: m.a(x)[:, :2], lambda model, x: model(x).stride()),
+        (lambda m, x: m.a(x)[:, [2, 0]], train_step),
+    ],
+)
+def test_a_replay_ties_nothing_together_that_plain_leaves_apart(device, code, step):
+    pair = Pair(device)
+    pair.plain = Written(code).to(device, torch.float64)
+    pair.fast = archdsl.speed_up(copy.deepcopy(pair.plain))
+    pair.check(step, times=6)
 
 
 class Drifting(nn.Module):

@@ -10,6 +10,7 @@ import pickle
 import random
 import signal
 import sys
+import threading
 import types
 import warnings
 import weakref
@@ -23,7 +24,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import archdsl
-from archdsl.engine.guards import allowed
+from archdsl.engine.guards import allowed, inspection
 
 THIS = sys.modules[__name__]
 SCALE, TABLE, COUNT = 2.0, {"scale": [2.0]}, 0
@@ -354,6 +355,113 @@ def test_an_input_that_is_also_a_weight_is_told_apart():
     fast, plain = pair(lambda s, y: y + s.first[0].weight)
     other = nn.Parameter(torch.randn(3, 3, 3, 3).double())
     torch.testing.assert_close(*[(m(m.first[0].weight), m(other)) for m in (fast, plain)])
+
+
+def test_a_tensor_in_the_place_of_an_equal_number_gets_its_gradient():
+    grads, x = [], torch.randn(2, 3, 5, 5).double()
+    for model in pair(lambda s, y: y * s.options.scale):
+        model(x)
+        model.options.scale = torch.tensor(2.0, requires_grad=True)
+        model(x).sum().backward()
+        grads.append(model.options.scale.grad)
+    torch.testing.assert_close(*grads)
+
+
+def test_an_attribute_that_is_not_read_or_is_set_to_the_same_value_keeps_the_plan():
+    fast, _ = pair(lambda s, y: y * s.options.scale)
+    fast.step = 0
+    for fast.step in range(20):
+        fast.options.scale = float("2")
+        fast(torch.randn(2, 3, 5, 5).double())
+        assert is_planned(fast)
+
+
+def test_statistics_that_are_frozen_parameters_are_updated_once():
+    fast, plain = pair(lambda s, y: y)
+    for norm in fast.first[1], plain.first[1]:
+        norm.running_mean = nn.Parameter(norm.running_mean, requires_grad=False)
+    assert_same_calls(fast, plain)
+
+
+def test_a_trace_leaves_another_threads_work_alone(monkeypatch):
+    def meanwhile():
+        table[len(table)] = torch.rand(1).item()
+
+    def after(self, call, outputs, after=inspection._Inspector.after):
+        after(self, call, outputs)
+        (thread := threading.Thread(target=meanwhile)).start()
+        thread.join()
+        calls.append(call)
+
+    table, calls = {"scale": 2.0}, []
+    fast, _ = pair(lambda s, y: (y * table["scale"]).sin())
+    x = torch.randn(2, 3, 5, 5).double()
+    monkeypatch.setattr(inspection._Inspector, "after", after)
+    fast(x)
+    meanwhile()
+    assert len(set(table.values())) == len(calls) + 2 > 5
+
+
+class Renaming(Net):
+    def forward(self, batch):
+        batch["out"] = batch.pop("in")
+        return self.first(batch["out"])
+
+
+def test_a_change_to_an_argument_happens():
+    fast, batch = archdsl.speed_up(Renaming(None)), {"in": torch.randn(2, 3, 5, 5)}
+    fast(batch)
+    assert list(batch) == ["out"]
+
+
+def test_outputs_that_are_views_of_one_map_share_its_memory():
+    fast, _ = pair(lambda s, y: (y[:, :2], y[:, 1:]))
+    with torch.no_grad():
+        left, right = fast(torch.randn(2, 3, 5, 5).double())
+    left.fill_(7)
+    assert (right[:, 0] == 7).all()
+
+
+def test_what_the_module_has_let_go_of_is_freed_by_its_next_call():
+    fast, x = pair(lambda s, y: y * s.factor)[0], torch.randn(2, 3, 5, 5).double()
+    fast.eval()(x), fast.train()(x)
+    old = [weakref.ref(fast.first[0].weight)]
+    fast.first[0] = nn.Conv2d(3, 3, 1).double()
+    fast.factor = fast(x).sum()
+    old.append(weakref.ref(fast.factor))
+    fast(x)
+    fast.factor = torch.tensor(1.0)
+    gc.collect()
+    assert [reference() for reference in old] == [None, None]
+
+
+class Stateful(nn.Sequential):
+    def __getstate__(self):
+        return {**super().__getstate__(), "stored": len(self)}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Stateful(nn.BatchNorm2d(3)),
+        lambda: nn.LSTM(5, 2),
+        lambda: torch.fx.symbolic_trace(nn.Sequential(nn.BatchNorm2d(3))),
+    ],
+)
+def test_a_class_with_its_own_way_of_being_copied(make):
+    model = archdsl.speed_up(make())
+    x = torch.randn(3, 5, 5) if isinstance(model, nn.LSTM) else torch.randn(2, 3, 5, 5)
+    wanted = model(x)
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        torch.testing.assert_close(twin(x), wanted)
+
+
+def test_explain_speaks_of_the_last_call_only():
+    fast, x = pair(UNPLANNABLE["random.random"])[0], torch.randn(2, 3, 5, 5).double()
+    fast(x)
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        fast(x)
+    assert "on the engine" not in archdsl.explain(fast)
 
 
 def test_a_debuggers_trace_function_is_put_back():

@@ -123,6 +123,16 @@ def test_changes_before_and_after_optimising_take_effect(model, x, change):
     assert_same(archdsl.optimize(model)(x), model.eval()(x))
 
 
+def test_weights_loaded_in_inference_mode_take_effect(model, x):
+    with torch.inference_mode():
+        fast = pickle.loads(pickle.dumps(archdsl.optimize(model)))
+        fast(x)
+        state = {key: tensor * 2 for key, tensor in model.state_dict().items()}
+        for each in fast.model, model:
+            each.load_state_dict(state)
+        assert_same(fast(x), model(x))
+
+
 def test_a_hook_reports_to_its_owner(model, x):
     class Recorder:
         def record(self, module, inputs, output):

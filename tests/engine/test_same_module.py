@@ -154,6 +154,15 @@ def evaluation(model, x):
 
 
 @scenario
+def statistics_and_biases_change_before_backward(model, x):
+    first = loss_of(model.eval()(x))
+    second = loss_of(model.train()(x + 1))
+    for bn in some(model, nn.BatchNorm2d, 1):
+        bn.bias.detach().add_(0.5)
+    (first + second).backward()
+
+
+@scenario
 def some_norms_in_evaluation(model, x):
     for bn in some(model, nn.BatchNorm2d):
         bn.eval()
@@ -261,6 +270,13 @@ def checkpointing(model, x):
         loss_of(checkpoint(model, y, use_reentrant=reentrant)).backward()
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
         return y.grad, train_step(model, x)
+
+
+@scenario
+def a_hook_is_removed_before_a_checkpoint_recomputes(model, x):
+    with some(model, nn.Conv2d, 1)[0].register_forward_hook(lambda *_: None):
+        loss = loss_of(checkpoint(model, x, use_reentrant=False))
+    loss.backward()
 
 
 @scenario
@@ -425,6 +441,16 @@ def test_dense_layers_with_and_without_a_norm_share_a_buffer(path, monkeypatch):
     layers = "stage a: 2 x dense { bn -> conv(5, 1) }\nstage b: 2 x dense { conv(4, 3) }"
     text = f"network N {{\ninput 3x5x4\n{layers}\nbn\n}}"
     assert_same(*build_pair(text, monkeypatch, path))
+
+
+def test_a_frozen_dense_stage_gives_features_that_need_no_gradient():
+    def use(model, x):
+        model.requires_grad_(False).side.requires_grad_()
+        return [y.requires_grad for y in model(x)]
+
+    stage = "stage a: 2 x dense { bn -> conv(2, 1) }"
+    text = f"network N {{\ninput 3x5x4\n{stage}\nside: bn -> conv(2, 1)\na\n"
+    assert_same(*build_pair(text + "more: dense { conv(2, 1) } -> relu\noutput side, more\n}"), use)
 
 
 def test_a_model_in_bfloat16():

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dis
+from collections import OrderedDict
 from functools import lru_cache
 from itertools import takewhile
-from types import CodeType
+from types import CodeType, MappingProxyType
 from typing import NamedTuple
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
@@ -18,6 +19,10 @@ _EFFECTS = {
     "IMPORT_NAME": "imports `{}`",
     "LOAD_BUILD_CLASS": "defines a class",
 }
+_ITEM_WRITES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
+_MUTATORS = frozenset({*dir(list), *dir(set), *dir(OrderedDict)}) - {
+    *(*dir(tuple), *dir(frozenset), *dir(MappingProxyType))
+} | {"__init__"}
 _REFLECTIVE = frozenset(
     {"__dict__", "__globals__", "__closure__", "__self__", "__subclasses__", "__getattribute__"}
     | {"__setattr__", "__delattr__", "__reduce__", "__reduce_ex__", "gi_frame"}
@@ -33,6 +38,8 @@ class Line(NamedTuple):
     """What it does besides computing, in words."""
     named: list[list[str]]
     """The `globals` that are a `getattr` or `hasattr` whose name is written out."""
+    writes: list[bool]
+    """For each way in which it may change a container, whether that can happen on a later line."""
 
 
 class Reading(NamedTuple):
@@ -50,10 +57,13 @@ def read(code: CodeType) -> Reading:
     for place, instruction in enumerate(instructions):
         operation, name = instruction.opname, instruction.argval
         number = instruction.positions.lineno if instruction.positions else None
-        line = lines.setdefault(number, Line([], [], [], []))
+        line = lines.setdefault(number, Line([], [], [], [], []))
         if operation in _ATTRIBUTE_LOADS:
             line.attributes.append(name)
             path.append(name)
+            if name in _MUTATORS:
+                is_call = operation == "LOAD_METHOD" or "NULL" in instruction.argrepr
+                line.writes.append(not is_call)
             if name in _REFLECTIVE:
                 line.effects.append(f"uses `{name}`")
             continue
@@ -64,6 +74,9 @@ def read(code: CodeType) -> Reading:
             if name in ("getattr", "hasattr") and (named := _named(instructions[place + 1 :])):
                 line.attributes.append(named)
                 line.named.append(path)
+                line.writes.extend([True] * (named in _MUTATORS))
+        elif operation in _ITEM_WRITES or (operation == "BINARY_OP" and "=" in instruction.argrepr):
+            line.writes.append(False)
         elif operation in _EFFECTS:
             line.effects.append(_EFFECTS[operation].format(name))
         elif operation in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars:

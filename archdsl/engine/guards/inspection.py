@@ -10,7 +10,7 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from operator import is_
 from types import CodeType, FrameType, ModuleType
@@ -20,9 +20,10 @@ import torch
 from torch import Tensor, nn
 
 from archdsl import private_torch
-from archdsl.capture import Call, Observer, Trace, Value, leaves, substituted, trace
+from archdsl.capture import Call, Observer, Trace, Value, substituted, trace
 from archdsl.capture.tracer import MODE_CODE, TORCH_FOLDER
 from archdsl.engine.guards import allowed, bytecode
+from archdsl.engine.guards.key import form
 from archdsl.engine.guards.reach import Reach, Unwatchable
 from archdsl.engine.guards.watch import Watch
 
@@ -65,15 +66,22 @@ def inspect(
             raise Refusal(f"`{path}` has a hook")
 
     own_args, own_kwargs = substituted((tuple(args), dict(kwargs)), Tensor, lambda x: x)
-    given = list(leaves((own_args, own_kwargs), object))
+    given: list[Tensor] = []
+    before = form((own_args, own_kwargs), given)
     try:
         found = trace(module, own_args, own_kwargs, forward=forward, observer=inspector)
     finally:
-        changed = watch.restore_containers()
-    now = list(leaves((own_args, own_kwargs), object))
-    if changed or len(now) != len(given) or not all(map(is_, now, given)):
-        raise Refusal("its code changes a list, a set or a dict")
-    if any(reach.has(x) for x in given if isinstance(x, Tensor)):
+        inspector.undo_writes()
+    if not watch.containers_hold():
+        raise Refusal("a list, a set or a dict that it reads keeps changing")
+    now: list[Tensor] = []
+    if not is_plain_data(own := (own_args, own_kwargs)) or (
+        form(own, now) != before or not all(map(is_, now, given))
+    ):
+        raise Refusal("its code changes a list or a dict that it is given")
+    if not inspector.returned.isdisjoint(map(id, _containers(own))):
+        raise Refusal("it returns a list or a dict that it is given")
+    if any(reach.has(x) for x in given):
         raise Refusal("it is given one of its own tensors")
     if objection := inspector.objection(found.outputs):
         raise Refusal(f"its code {objection}")
@@ -96,6 +104,14 @@ def is_plain_data(tree: object) -> bool:
     return False
 
 
+def _containers(tree: object) -> Iterator[object]:
+    """The lists and dicts in plain data."""
+    if isinstance(tree, tuple | list | dict):
+        yield from () if isinstance(tree, tuple) else (tree,)
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from _containers(item)
+
+
 def _enters_the_mode(code: CodeType) -> bool:
     """Whether it is the tracer, or one of torch's functions that hands itself to the tracer."""
     return code is MODE_CODE or (
@@ -111,6 +127,10 @@ class _Inspector(Observer):
         """The ids of the code of functions that the code which has run defines."""
         self._entered: set[int] = set()
         self._lines: set[tuple[int, int, int | None]] = set()
+        self.returned: set[int] = set()
+        """The ids of the lists and dicts in the result."""
+        self._writing: set[FrameType | None] = set()
+        """The frames whose present line may change a container, and None if any line may."""
         self._suspended = False
         self._place: tuple[CodeType, int] | None = None
 
@@ -130,8 +150,11 @@ class _Inspector(Observer):
             raise Refusal("its code switches tracing off")
         if not is_plain_data(result):
             raise Refusal("it returns something other than tensors in tuples, lists and dicts")
-        if any(self.reach.has(part) for part in (result,) if isinstance(part, list | dict)):
-            raise Refusal("it returns a list or a dict that it keeps")
+        containers = list(_containers(result))
+        self.returned = set(map(id, containers))
+        if any(map(self.reach.has, containers)) or len(self.returned) < len(containers):
+            raise Refusal("it returns a list or a dict that it keeps, or returns one twice")
+        self._finish_line(None)
         return result
 
     def _refuse(self, what: str) -> Refusal:
@@ -208,19 +231,41 @@ class _Inspector(Observer):
                     self.reach.enter(function)
 
     def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
-        if event == "line":
-            code = frame.f_code
+        self._finish_line(frame)
+        code = frame.f_code
+        if event == "line" and (line := bytecode.read(code).lines.get(frame.f_lineno)):
             if not code.co_filename.startswith(TORCH_FOLDER):
                 self._place = code, frame.f_lineno
             key = id(code), id(frame.f_globals), frame.f_lineno
             if key not in self._lines:
                 self._lines.add(key)
                 try:
-                    if line := bytecode.read(code).lines.get(frame.f_lineno):
-                        self._check(frame, line)
+                    self._check(frame, line)
                 except Unwatchable as error:
                     raise self._refuse(str(error)) from None
+            if line.writes or self.reach.any_name:
+                self._start_writing(None if any(line.writes) or self.reach.any_name else frame)
         return self._on_line
+
+    def _start_writing(self, frame: FrameType | None) -> None:
+        """Which container a line changes is not known before it runs, so a change is undone.
+
+        Only changes made during such a line are, as any other is another thread's.
+        """
+        if not self._writing and not self._watch.containers_hold():
+            raise Refusal("a list, a set or a dict that it reads keeps changing")
+        self._writing.add(frame)
+
+    def _finish_line(self, frame: FrameType | None) -> None:
+        if frame in self._writing:
+            if not self._watch.containers_hold():
+                raise self._refuse("changes a list, a set or a dict")
+            self._writing.remove(frame)
+
+    def undo_writes(self) -> None:
+        if self._writing:
+            self._watch.restore_containers()
+            self._writing.clear()
 
     def _check(self, frame: FrameType, line: bytecode.Line) -> None:
         for effect in line.effects:

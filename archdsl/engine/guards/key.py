@@ -34,6 +34,8 @@ def modes() -> Hashable | None:
         or private_torch.has_global_hooks()
         or _IS_JIT_TRACING()
         or torch.is_anomaly_enabled()
+        # It runs the pass again in backward, where the engine might decide otherwise.
+        or private_torch.is_checkpointing()
     ):
         return None
     return (

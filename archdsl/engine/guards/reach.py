@@ -54,7 +54,7 @@ class Reach:
         """The functions reached, by the id of their code."""
         self._seen: dict[int, object] = {}
         self._names = {"forward", private_torch.COMPILED_CALL, *private_torch.MODULE_PLUMBING}
-        self._any_name = False
+        self.any_name = False
         self._unread: dict[str, list[tuple[Mapping[str, Any], bool]]] = {}
         """For each name not yet taken: where it is defined, and whether that is an instance."""
         self._waiting: deque[tuple[object, str]] = deque()
@@ -71,8 +71,8 @@ class Reach:
         """The code takes an attribute of this name."""
         if name not in self._names:
             self._names.add(name)
-            for space, is_instance in self._unread.pop(name, ()):
-                self._read(space, name, is_instance)
+            for space, _ in self._unread.pop(name, ()):
+                self._read(space, name)
             self._settle()
 
     def take_any(self, code: CodeType) -> None:
@@ -80,12 +80,12 @@ class Reach:
         for constant in code.co_consts:
             if type(constant) is str:
                 self.take(constant)
-        if not self._any_name:
-            self._any_name = True
+        if not self.any_name:
+            self.any_name = True
             for name, spaces in list(self._unread.items()):
                 for space, is_instance in spaces:
                     if is_instance and name not in _module_attributes():
-                        self._read(space, name, is_instance)
+                        self._read(space, name)
             self._settle()
 
     def enter(self, function: FunctionType) -> None:
@@ -148,7 +148,7 @@ class Reach:
         self._follow(kind.__name__, *kind.__bases__)
         for name, member in vars(kind).items():
             if name.startswith("__") and type(member) in (FunctionType, staticmethod):
-                self._follow(name, member)  # Python calls these without naming them.
+                self._read(vars(kind), name)  # Python calls these without naming them.
         return self._namespace(vars(kind), False)
 
     def _instance(self, value: Any, name: str) -> bool:
@@ -169,25 +169,25 @@ class Reach:
         if isinstance(value, nn.Module):
             self._watch.hooks(value)
             self._follow(name, *private_torch.members(value))
+            tables = set(map(id, (*private_torch.members(value), *private_torch.hooks(value))))
+            for key, table in vars(value).items():
+                if id(table) in tables:
+                    self._watch.entry(vars(value), key)
         return not hasattr(value, "__dict__") or self._namespace(vars(value), True)
 
     def _namespace(self, space: Mapping[str, Any], is_instance: bool) -> bool:
         self._watch.namespace(space)
-        every = is_instance and self._any_name
+        every = is_instance and self.any_name
         for name in space:
             if name in self._names or (every and name not in _module_attributes()):
-                self._read(space, name, is_instance)
+                self._read(space, name)
             else:
                 self._unread.setdefault(name, []).append((space, is_instance))
         return True
 
-    def _read(self, space: Mapping[str, Any], name: str, is_instance: bool) -> None:
-        value = space[name]
-        if type(value) not in allowed.SCALARS:
-            # Equality is not enough for these: an equal tensor or list may come to differ.
-            if isinstance(space, dict) and isinstance(value, Tensor | list | dict | set):
-                self._watch.entry(space, name)
-            self._waiting.append((value, name))
+    def _read(self, space: Mapping[str, Any], name: str) -> None:
+        self._watch.entry(space, name)
+        self._waiting.append((space[name], name))
 
 
 @functools.cache

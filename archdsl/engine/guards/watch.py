@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter, contains, getitem, is_
 from typing import Any
 
 from torch import Tensor, nn
 
 from archdsl import private_torch
+from archdsl.engine.guards.allowed import SCALARS
 
 _form = attrgetter("shape", "dtype", "device", "requires_grad")
 
@@ -18,10 +19,15 @@ def _contents(container: Collection[Any]) -> tuple[Collection[Any], ...]:
     return (container.keys(), container.values()) if isinstance(container, dict) else (container,)
 
 
+def _is_equal_constant(now: object, then: object) -> bool:
+    return type(now) is type(then) and type(now) in SCALARS and repr(now) == repr(then)
+
+
 class Watch:
     """Holds while nothing that was read has changed, but for the values in tensors.
 
-    With `frozen`, those count too. It does not keep the root module itself alive.
+    With `frozen`, those count too. It does not keep the root module itself alive. Each kind of
+    thing is kept in parallel lists, so that comparing them runs no Python for each item.
     """
 
     def __init__(self, root: nn.Module, frozen: bool) -> None:
@@ -32,13 +38,16 @@ class Watch:
         self._writes: list[tuple[int, int]] = []
         self._objects: list[object] = []
         self._kinds: list[type] = []
-        self._spaces: list[Mapping[str, object]] = []
-        self._copies: list[dict[str, object]] = []
-        self._tables: list[dict[str, object]] = []
+        self._tables: list[Mapping[str, object]] = []
         self._keys: list[str] = []
+        self._entries: list[object] = []
+        self._lacking: list[Mapping[str, object]] = []
+        self._absent: list[str] = []
+        self._spaces: list[Mapping[str, object]] = []
+        self._sizes: list[int] = []
+        self._newest: list[str] = []
         self._owners: list[object] = []
         self._names: list[str] = []
-        self._entries: list[object] = []
         self._attributes: list[object] = []
         self._containers: list[tuple[Any, Any]] = []
         self._views: list[Collection[object]] = []
@@ -59,15 +68,23 @@ class Watch:
         self._kinds.append(type(instance))
 
     def namespace(self, space: Mapping[str, object]) -> None:
-        """The attributes of an object or a class, each of which must stay equal."""
-        self._spaces.append(space)
-        self._copies.append(dict(space))
+        """The attributes of an object or a class, to which none may be added."""
+        if space:
+            self._spaces.append(space)
+            self._sizes.append(len(space))
+            self._newest.append(next(reversed(space)))  # type: ignore[arg-type]
+        else:
+            self.container(space)
 
-    def entry(self, table: dict[str, object], key: str) -> None:
-        """A global or an attribute, which must stay the same object, or stay undefined."""
-        self._tables.append(table)
-        self._keys.append(key)
-        self._entries.append(table.get(key))
+    def entry(self, table: Mapping[str, object], key: str) -> None:
+        """A global or an attribute, which must stay the same, or stay undefined."""
+        if key in table:
+            self._tables.append(table)
+            self._keys.append(key)
+            self._entries.append(table[key])
+        else:
+            self._lacking.append(table)
+            self._absent.append(key)
 
     def attribute(self, owner: object, name: str) -> None:
         self._owners.append(owner)
@@ -87,21 +104,28 @@ class Watch:
             self._hooks.append(table)
             self._hooked.append(bool(table))
 
-    def restore_containers(self) -> bool:
-        """Undoes what has been done to the lists, sets and dicts. Says if there was anything."""
-        if self._containers_hold():
-            return False
+    def restore_containers(self) -> None:
+        """Undoes what has been done to the lists, sets and dicts."""
         for container, then in self._containers:
             now, before = (list(chain(*_contents(side))) for side in (container, then))
             if len(now) != len(before) or not all(map(is_, now, before)):
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(then)
-        return True
 
-    def _containers_hold(self) -> bool:
-        return list(map(len, self._views)) == self._lengths and all(
-            map(is_, chain.from_iterable(self._views), self._items)
-        )
+    def containers_hold(self) -> bool:
+        try:
+            return list(map(len, self._views)) == self._lengths and all(
+                map(is_, chain.from_iterable(self._views), self._items)
+            )
+        except RuntimeError:  # Another thread is changing one.
+            return False
+
+    def _changed_entries(self) -> list[tuple[object, object]]:
+        """Each as it is and as it was. A constant may have been set again to the same value."""
+        if all(map(is_, map(getitem, self._tables, self._keys), self._entries)):
+            return []
+        pairs = zip(map(getitem, self._tables, self._keys), self._entries, strict=True)
+        return [pair for pair in pairs if pair[0] is not pair[1] and not _is_equal_constant(*pair)]
 
     def tensors_hold(self) -> bool:
         """Whether each tensor is where it was, with the shape and type that it had."""
@@ -116,15 +140,29 @@ class Watch:
             return (
                 type(root) is self._kind
                 and list(map(bool, self._hooks)) == self._hooked
-                and all(map(is_, map(dict.get, self._tables, self._keys), self._entries))
+                and not self._changed_entries()
+                and not any(map(contains, self._lacking, self._absent))
+                and list(map(len, self._spaces)) == self._sizes
+                and list(map(next, map(reversed, self._spaces))) == self._newest  # type: ignore[arg-type]
                 and all(map(is_, map(getattr, self._owners, self._names), self._attributes))
-                and self._containers_hold()
+                and self.containers_hold()
                 and list(map(type, self._objects)) == self._kinds
-                and self._spaces == self._copies
                 and self.tensors_hold()
             )
-        except (RuntimeError, ValueError):  # An array has taken an attribute's place.
+        except (KeyError, ValueError):  # An attribute or a closure's variable has been deleted.
             return False
+
+    def is_obsolete(self) -> bool:
+        """Whether it keeps alive something that the module has let go of.
+
+        One that fails only by a flag or a hook may well come to hold again.
+        """
+        try:
+            replaced = any(type(then) not in SCALARS for _, then in self._changed_entries())
+        except KeyError:
+            return True
+        written = self._frozen and list(map(_writes, self.tensors)) != self._writes
+        return replaced or written or not self.containers_hold()
 
 
 def _writes(x: Tensor) -> tuple[int, int]:

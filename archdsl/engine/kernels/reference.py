@@ -110,7 +110,7 @@ class NormForm(Form):
         spent: bool,
         total: Tensor | None,
     ) -> NormGrads:
-        """`out` is needed only after a sum. The gradient of `x` is added to `total`, if given."""
+        """`out` is needed after a sum, and in evaluation. `x`'s gradient goes into any `total`."""
         x, grad = _arranged(x, self.layout), _arranged(grad, self.layout)
         if norm.top is not None:
             if out is None:

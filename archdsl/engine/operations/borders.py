@@ -51,6 +51,10 @@ class Cast(Operation):
         return x.to(self.dtype, memory_format=self.layout or torch.preserve_format)
 
 
+class Copy(Operation):
+    __call__ = staticmethod(torch.clone)
+
+
 def layout_of(strides: tuple[int, ...], shape: tuple[int, ...]) -> torch.memory_format:
     """The layout in which torch's kernels would take a tensor, and give its gradient."""
     is_last = len(shape) == 4 and strides[1] == 1 and shape[1] > 1 and strides[3] >= shape[1]

@@ -135,7 +135,7 @@ class Unit(Operation):
         """The inputs that backward needs, with the output in the place of the skip."""
         norm = self.norm
         gates = norm and not self.layer and norm.top == inf
-        shows_slope = gates and norm and (norm.adds or self.form.reads_output)
+        shows_slope = gates and norm and (norm.adds or not norm.training or self.form.reads_output)
         first = None if self.maker else inputs[X]
         kept = out if shows_slope else None
         return [first, *inputs[GAMMA:SKIP], kept, inputs[WEIGHT], None, *inputs[INGREDIENTS:]]
@@ -192,7 +192,11 @@ class _Differentiated(torch.autograd.Function):
         ctx.unit = unit
         ctx.save_for_backward(*unit.saves(inputs, out))
         ctx.set_materialize_grads(False)
-        return (out, inputs[X].detach()) if unit.chain else out
+        if not unit.chain:
+            return out
+        features = inputs[X].detach()
+        ctx.mark_non_differentiable(*[features] * (not inputs[X].requires_grad))
+        return out, features
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, total: Tensor | None = None) -> Any:

@@ -9,8 +9,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import torch
-
 from archdsl.capture import Value
 from archdsl.engine.graph import Graph, Node, Target, like
 from archdsl.engine.kernels.reference import Convolution
@@ -33,8 +31,6 @@ class _Aligner:
         self._nodes: list[Node] = []
         self._wide: dict[Value, Value] = {}
         self._trimmed: set[Value] = set()
-        self._widened: dict[torch.dtype, list[tuple[Value, Value]]] = {}
-        self._updated = {v for node, _ in graph.each(Measure) for v in node.inputs[1:]}
 
     def graph(self) -> Graph:
         for node in self._graph.nodes:
@@ -43,35 +39,18 @@ class _Aligner:
                 if value in self._graph.outputs:  # Its readers must read what the caller gets.
                     self._true(value)
                     self._wide.pop(value, None)
-        first = [
-            Node(
-                Widen([wide.shape for _, wide in pairs], dtype, self._target.layout),
-                tuple([true for true, _ in pairs]),
-                tuple([wide for _, wide in pairs]),
-            )
-            for dtype, pairs in self._widened.items()
-        ]
-        return self._graph.having([*first, *self._nodes])
-
-    def _is_fixed(self, value: Value | None) -> bool:
-        """Whether it is there, with its final values, before the pass begins."""
-        return value is None or (value.tensor is not None and value not in self._updated)
+        return self._graph.having(self._nodes)
 
     def _carries(self, node: Node, x: Value) -> bool:
         """Whether the node can take `x` with zeros appended."""
         operation = node.operation
         if isinstance(operation, Measure):
-            mean = node.output
-            return all(self._carries(reader, x) for reader in self._graph.readers(mean))
-        if not isinstance(operation, Unit):
-            return isinstance(node.layer, _KEEP_ZEROS) and all(
-                value and value.shape[1] == x.shape[1] for value in node.inputs
-            )
-        vectors = [*node.inputs[GAMMA:SKIP], *node.inputs[WEIGHT:]]
-        if operation.norm and operation.norm.training:
-            del vectors[2:4]
-        groups = operation.layer.groups if isinstance(operation.layer, Convolution) else 1
-        return groups == 1 and all(map(self._is_fixed, vectors))
+            return all(self._carries(reader, x) for reader in self._graph.readers(node.output))
+        if isinstance(operation, Unit):
+            if operation.norm and not operation.norm.training and node.output.requires_grad:
+                return False  # Plain's backward reads the running statistics as they are by then.
+            return not isinstance(operation.layer, Convolution) or operation.layer.groups == 1
+        return isinstance(node.layer, _KEEP_ZEROS)
 
     def _true(self, value: Value) -> Value:
         if value in self._wide and value not in self._trimmed:
@@ -79,13 +58,12 @@ class _Aligner:
             self._nodes.append(Node(Trim(value.shape[1]), (self._wide[value],), (value,), True))
         return value
 
-    def _padded(self, value: Value, *sizes: int, dtype: torch.dtype | None = None) -> Value:
-        shape = (*sizes, *value.shape[len(sizes) :])
+    def _padded(self, value: Value, *sizes: int) -> Value:
+        shape = (*sizes, *self._true(value).shape[len(sizes) :])
         if shape == value.shape:
             return value
-        wide = replace(like(value, *shape), dtype=dtype or value.dtype)
-        self._widened.setdefault(wide.dtype, []).append((value, wide))
-        return wide
+        self._nodes.append(Node(Widen(shape), (value,), (like(value, *shape),)))
+        return self._nodes[-1].output
 
     def _made(self, value: Value, channels: int) -> Value:
         shape = (
@@ -129,9 +107,9 @@ class _Aligner:
             if self._carries(node, node.x):
                 if any(self._carries(reader, out) for reader in readers):
                     width += -width % self._target.alignment
-                inputs[WEIGHT] = self._padded(weight, width, taken, dtype=unit.dtype)
+                inputs[WEIGHT] = self._padded(weight, width, taken)
                 bias = inputs[BIAS]
-                inputs[BIAS] = bias and self._padded(bias, width, dtype=unit.dtype)
+                inputs[BIAS] = bias and self._padded(bias, width)
             else:
                 self._true(weight)
         self._nodes.append(Node(unit, tuple(inputs), (self._made(node.output, width),), True))

@@ -22,11 +22,25 @@ _Link = tuple[Node, tuple[Value, ...]]
 def share_dense_buffers(graph: Graph, target: Target) -> Graph:
     places = {node: place for place, node in enumerate(graph.nodes)}
 
+    def feeds(node: Node, following: Node) -> bool:
+        """Whether it is a unit that gets a gradient whenever the concatenation does."""
+        reached = [node] if isinstance(node.operation, Unit) else []
+        for each in reached:
+            for value in each.outputs:
+                if value.requires_grad or not node.output.requires_grad:
+                    readers = [r for r in graph.readers(value) if places[r] <= places[following]]
+                    reached += [reader for reader in readers if reader not in reached]
+        return following in reached
+
     def feeds_only_units(features: Value, following: Node) -> bool:
         return not (features.overwritten or features in graph.outputs) and all(
             reader.inputs.count(features) == 1
             and reader.x is features
-            and (reader is following or isinstance(reader.operation, Unit | Measure))
+            and (
+                reader is following
+                or isinstance(reader.operation, Measure)
+                or feeds(reader, following)
+            )
             and places[reader] <= places[following]
             for reader in graph.readers(features)
         )

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from archdsl.capture import Value
 from archdsl.engine.graph import Graph, Node, Target, like
 from archdsl.engine.kernels import choice
 from archdsl.engine.kernels.maps import CHANNELS_LAST
-from archdsl.engine.operations.borders import Cast
-from archdsl.engine.operations.unit import BIAS, MEAN, SKIP, WEIGHT, Measure, Unit, X
+from archdsl.engine.operations.borders import Cast, Copy
+from archdsl.engine.operations.unit import BETA, BIAS, MEAN, SKIP, WEIGHT, Measure, Unit, X
+from archdsl.engine.operations.widen import Widen
 
 
 def choose_forms(graph: Graph, target: Target) -> Graph:
@@ -17,6 +19,10 @@ def choose_forms(graph: Graph, target: Target) -> Graph:
         inputs, casts, grad = list(node.inputs), [], node.output.requires_grad
         if unit.norm:
             unit = replace(unit, form=choice.norm(unit.norm, node.inputs[: SKIP + 1], grad, target))
+            if grad and (beta := inputs[BETA]) and not _is_widened(graph, beta):
+                # Plain does not save it, so the caller may update it before backward.
+                inputs[BETA] = copy = like(beta)
+                casts.append(Node(Copy(), (beta,), (copy,)))
             mean = inputs[MEAN]
             source = graph.maker.get(mean) if mean else None
             if source and isinstance(source.operation, Measure):
@@ -40,6 +46,10 @@ def choose_forms(graph: Graph, target: Target) -> Graph:
             unit.overwrites = _is_spent(graph, node)
         changes[node] = [*casts, Node(unit, tuple(inputs), node.outputs, True)]
     return graph.replacing(changes)
+
+
+def _is_widened(graph: Graph, value: Value) -> bool:
+    return value in graph.maker and isinstance(graph.maker[value].operation, Widen)
 
 
 def _is_spent(graph: Graph, node: Node) -> bool:

@@ -53,9 +53,7 @@ def _evaluate_constants(graph: Graph) -> Graph:
     for node in graph.nodes:
         node = node.reading(known)
         if isinstance(node.operation, Cast | Widen) and _are_constant(*node.inputs):
-            results = node.operation(*map(_tensor, node.inputs))
-            tensors = [results] if isinstance(results, Tensor) else results
-            known.update(zip(node.outputs, map(constant, tensors), strict=True))
+            known[node.output] = constant(node.operation(_tensor(node.x)))
         else:
             nodes.append(node)
     return graph.having(nodes)

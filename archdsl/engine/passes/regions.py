@@ -17,11 +17,12 @@ from archdsl.engine.guards.allowed import ELEMENTWISE, plain_name
 from archdsl.ir.ops.norms import BatchNorm
 from archdsl.ir.ops.weighted import Conv
 
+_VIEWS = ("__getitem__", "narrow", "chunk", "split")
 # Not the other norms: torch's channels-last forms of them lose digits on large maps. And not
 # dropout, which draws its random numbers in the order of memory.
 _ANY_LAYOUT = ELEMENTWISE | {
     *("adaptive_avg_pool2d", "adaptive_max_pool2d", "avg_pool2d", "max_pool2d", "amax", "mean"),
-    *("cat", "concat", "__getitem__", "narrow", "chunk", "split", "pad", "interpolate"),
+    *("cat", "concat", "pad", "interpolate", *_VIEWS),
     *("pixel_shuffle", "pixel_unshuffle", "prelu", "conv_transpose2d"),
 }
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -66,13 +67,24 @@ def _is_float_and_not_empty(value: Value) -> bool:
     return value.dtype in _FLOATS and all(value.shape)
 
 
+def _is_view(node: Node) -> bool:
+    """The views that a module returns must share memory as plain's do."""
+    return isinstance(node.operation, TorchCall) and node.operation.name in _VIEWS
+
+
 def _maps(node: Node) -> list[Value]:
     inputs = node.inputs[:1] if _is_fusable(node) else node.inputs
     return [value for value in (*inputs, *node.outputs) if value and is_map(value)]
 
 
 def find_regions(graph: Graph, target: Target) -> Graph:
-    members = {n: _maps(n) for n in graph.nodes if _is_fusable(n) or _takes_any_layout(n)}
+    returned = {value.root for value in graph.outputs}
+    members = {
+        node: _maps(node)
+        for node in graph.nodes
+        if _is_fusable(node)
+        or (_takes_any_layout(node) and not (_is_view(node) and node.output.root in returned))
+    }
     chosen: set[Node] = set()
     seen: set[Node] = set()
     for first in members:

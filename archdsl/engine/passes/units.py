@@ -73,13 +73,16 @@ def _fuse_norm(
         members += [*padding, after]
         after = following(after)
     top = _TOPS.get(type(after.layer)) if after else None
-    if after and top and (top == inf or not skip):
+    # Running statistics may change before backward, so nothing is computed again from them.
+    recomputes = training or not node.output.requires_grad
+    if after and top and (top == inf or (recomputes and not skip)):
         norm = norm._replace(top=top)
         members.append(after)
         after = following(after)
     # Joining the layer saves memory for backward, and nothing else.
     layered = bool(
         after
+        and training
         and not skip
         and after.output.requires_grad
         and isinstance(after.layer, Conv | MaxPool | AvgPool)

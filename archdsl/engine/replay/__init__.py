@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from archdsl.engine.graph import TorchCall
 from archdsl.engine.kernels.choice import is_cuda
 from archdsl.engine.plan import Plan
 from archdsl.engine.replay.recording import CannotReplay, Recording, is_intercepted
@@ -24,7 +25,18 @@ _MOST_PATIENCE = 200
 def can_replay(plan: Plan) -> bool:
     """Whether all of its work is on one CUDA device, and copies can stand for its outputs."""
     on_cuda = len(plan.devices) == 1 and is_cuda(*plan.devices)
-    return bool(on_cuda and plan.gives_own_memory and plan.graph.inputs and plan.graph.outputs)
+    # A list of numbers is copied from the host, which a capture does not allow.
+    from_host = any(
+        call.name == "tensor" or (call.name.endswith("item__") and _has_list(call.args[1]))
+        for _, call in plan.graph.each(TorchCall)
+    )
+    has_ends = plan.graph.inputs and plan.graph.outputs
+    return bool(on_cuda and plan.gives_own_memory and has_ends and not from_host)
+
+
+def _has_list(index: object) -> bool:
+    items = index if isinstance(index, tuple) else (index,)
+    return any(isinstance(item, list | tuple | range) for item in items)
 
 
 class Replayer:

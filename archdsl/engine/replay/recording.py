@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import compress
 from typing import Any
 
 import torch
@@ -54,7 +55,9 @@ class _ReplayedPass(torch.autograd.Function):
     ) -> Any:
         token = torch.empty(0)
         _LEASES[token] = (recording, sources, results)
-        ctx.save_for_backward(token, *outer)
+        # Autograd checks what is saved for changes in place, so it gets what the plan saves.
+        ctx.save_for_backward(token, *recording.saved)
+        ctx.outer = outer
         ctx.set_materialize_grads(False)
         copies = tuple(None if result is None else result.clone() for result in results)
         pairs = zip(copies, results, strict=True)
@@ -63,7 +66,7 @@ class _ReplayedPass(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        token, *outer = ctx.saved_tensors
+        token, outer = ctx.saved_tensors[0], ctx.outer
         recording, sources, results = _LEASES[token]
         used = [i for i, grad in enumerate(grads) if grad is not None]
         results, grads = [results[i] for i in used], tuple(grads[i] for i in used)
@@ -131,39 +134,49 @@ class Recording:
         if self.size > self.capacity / 4 or free - needed < self.capacity / 2:
             raise CannotReplay("too little memory would be left")
 
-    def _prepare(
-        self, inputs: Sequence[Tensor], own: list[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Copies of the inputs, and the leaves among them and `own`.
+    def _prepare(self, inputs: Sequence[Tensor], own: list[Tensor]) -> list[Tensor]:
+        """Copies of the inputs, followed by `own`. Each needs a gradient if its original does.
 
         None of these is known to the caller's autograd graph, so its hooks and streams stay out.
         """
-        copies = [x.detach().clone() for x in inputs]
-        if any(new.stride() != old.stride() for new, old in zip(copies, inputs, strict=True)):
-            raise CannotReplay("an input is a slice of a larger tensor")
-        pairs = zip((*copies, *own), (*inputs, *self._plan.tensors), strict=True)
-        return copies, [new.requires_grad_() for new, old in pairs if self._is_source(old)]
-
-    def _is_source(self, tensor: Tensor) -> bool:
-        return self.training and tensor.requires_grad
+        pairs = zip(
+            (*[x.detach().clone() for x in inputs], *own),
+            (*inputs, *self._plan.tensors),
+            strict=True,
+        )
+        return [new.requires_grad_(self.training and old.requires_grad) for new, old in pairs]
 
     def _rehearse(self, inputs: Sequence[Tensor]) -> int:
         """Runs the pass to no effect, so that surprises show. Returns the bytes that it saves."""
-        own = [
-            t.data if isinstance(t, nn.Parameter) else t.data.clone() for t in self._plan.tensors
-        ]
-        copies, sources = self._prepare(inputs, own)
+        # A plan writes only to a norm's statistics and counter.
+        own = [t.data.clone() if t.dim() < 2 else t.data for t in self._plan.tensors]
+        leaves, addresses = self._prepare(inputs, own), set()
+
+        def note(x: Tensor) -> Tensor:
+            addresses.add(x.data_ptr())
+            return x.detach()
+
         before = torch.cuda.memory_allocated()
-        outputs = self._plan.run(copies, own)
-        saved = torch.cuda.memory_allocated() - before
-        ends = [y for y in outputs if y.requires_grad]
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            outputs = self._plan.run(leaves[: len(inputs)], own)
+        size = torch.cuda.memory_allocated() - before
+        if any(x.clone().stride() != x.stride() for x in (*inputs, *outputs)):
+            raise CannotReplay("an input or an output is a slice of a larger tensor")
+        pairs = zip(own, self._plan.tensors, strict=True)
+        self.saved = [tensor for alias, tensor in pairs if alias.data_ptr() in addresses]
+        ends, self._learns = [y for y in outputs if y.requires_grad], [False] * len(leaves)
+        if len(ends) > 1 and not set.intersection(*map(_saving_steps, ends)):
+            raise CannotReplay("its outputs can each have a backward pass of their own")
+        wanted = [i for i, leaf in enumerate(leaves) if leaf.requires_grad]
         for i, end in enumerate(ends):
             # This also lets cuDNN choose its backward kernels outside the capture.
             others = ends[:i] + ends[i + 1 :]
-            found = _gradients([end], others + sources, [torch.ones_like(end)])
+            found = _gradients([end], others + [leaves[i] for i in wanted], [torch.ones_like(end)])
             if any(grad is not None for grad in found[: len(others)]):
                 raise CannotReplay("one output is computed from another")
-        return saved
+            for place, grad in zip(wanted, found[len(others) :], strict=True):
+                self._learns[place] |= grad is not None
+        return size
 
     @contextmanager
     def _capturing(self, graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
@@ -187,10 +200,11 @@ class Recording:
 
     def _capture(self, inputs: Sequence[Tensor]) -> None:
         own = [tensor.data for tensor in self._plan.tensors]
-        copies, self.sources = self._prepare(inputs, own)
+        leaves = self._prepare(inputs, own)
+        copies, self.sources = leaves[: len(inputs)], list(compress(leaves, self._learns))
         # Writing through `data` leaves alone the versions that the captured autograd graph checks.
         self._slots = [x.data for x in copies]
-        self._own_sources = list(filter(self._is_source, self._plan.tensors))
+        self._own_sources = list(compress(self._plan.tensors, self._learns[len(inputs) :]))
         self._forward_graph = torch.cuda.CUDAGraph()
         with self._capturing(self._forward_graph):
             self._outputs = self._plan.run(copies, own)
@@ -215,7 +229,8 @@ class Recording:
         self._forward_graph.replay()
         if not self.seeds:
             return [y.clone() for y in self._outputs]
-        outer = *filter(self._is_source, inputs), *self._own_sources
+        # Copies, since the caller may go on to change an input in place.
+        outer = *map(torch.clone, compress(inputs, self._learns)), *self._own_sources
         outputs: Sequence[Tensor] = _ReplayedPass.apply(self, self.sources, self._outputs, *outer)
         return outputs
 
@@ -240,6 +255,17 @@ class Recording:
             found = _gradients(results, sources, seeds, again)
         caller.wait_stream(self.stream)
         return found
+
+
+def _saving_steps(end: Tensor) -> set[object]:
+    """The steps of the backward pass from `end` that free saved tensors, and so run once."""
+    seen: set[Any] = set()
+    waiting = [end.grad_fn]
+    while waiting:
+        if (step := waiting.pop()) is not None and step not in seen:
+            seen.add(step)
+            waiting += [earlier for earlier, _ in step.next_functions]
+    return set(filter(private_torch.saves_tensors, seen))
 
 
 def _gradients(

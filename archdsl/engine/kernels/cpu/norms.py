@@ -49,9 +49,9 @@ class GeneratedNorm(NormForm):
     ) -> NormGrads:
         x, given, grad = as_rows(x), grad, as_rows(grad)
         spent = spent or grad.data_ptr() != given.data_ptr()
-        # After a sum the ReLU's slope shows only in its output, and the skip needs the result.
-        gates = norm.adds and norm.top is not None
-        inner = (grad if spent else new_map(x, x.shape)) if gates else None
+        # Otherwise the ReLU's slope is found from `x`, which is read anyway.
+        gates = norm.top is not None and (norm.adds or not norm.training)
+        inner = (grad if spent else new_map(x, x.shape)) if gates and norm.adds else None
         reuses = spent and not norm.adds and grad.is_contiguous(memory_format=CHANNELS_LAST)
         into = total if total is not None else grad if reuses else new_map(x, x.shape)
         grad_gamma, grad_beta = map(torch.empty_like, affine[:2])
@@ -204,7 +204,8 @@ def _backward(
                 if inner:
                     g = inner.row(row)[lanes]
                 else:
-                    g = gated(grad.row(row)[lanes], distance.times_plus(scale, shift))
+                    y = out.row(row)[lanes] if out else distance.times_plus(scale, shift)
+                    g = gated(grad.row(row)[lanes], y)
                 g = (
                     g.times_plus(scale, distance.times_plus(slope, offset))
                     if training
