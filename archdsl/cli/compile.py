@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
         content = spec_to_onnx(network, args.weights, lambda line: print(line, file=sys.stderr))
         read += as_sources(_files_of(args.weights))
     else:
-        from archdsl.runtime.onnx_export import export_onnx
+        from archdsl.onnx_export import export_onnx
 
         content = export_onnx(network)
     common.emit(content, args.output, read)

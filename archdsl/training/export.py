@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from archdsl.diagnostics import ArchError
-from archdsl.runtime.onnx_export import export_onnx, plain_model
+from archdsl.onnx_export import export_onnx, plain_model
 from archdsl.runtime.weights import command_hints, import_weights
 from archdsl.runtime.weights.errors import WeightsError
 from archdsl.training import pretrained

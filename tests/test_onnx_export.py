@@ -6,9 +6,9 @@ import torch
 from support.inference import with_statistics
 
 import archdsl
+from archdsl import onnx_export
 from archdsl.diagnostics import ArchError
-from archdsl.runtime import onnx_export
-from archdsl.runtime.onnx_export import export_onnx
+from archdsl.onnx_export import export_onnx
 
 SMALL = {"input": (3, 32, 32), "classes": 7}
 # An export takes seconds, so by default only shallow networks run, chosen to cover the layers.

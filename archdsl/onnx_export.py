@@ -12,15 +12,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
+from archdsl.api import Network
 from archdsl.diagnostics import ArchError
-
-if TYPE_CHECKING:
-    from archdsl.api import Network
 
 _OPSET = 18
 _OLDEST_ONNXSCRIPT = (0, 7)
