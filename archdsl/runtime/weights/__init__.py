@@ -27,6 +27,7 @@ from archdsl.runtime.weights.live import fill_from_module
 from archdsl.runtime.weights.matching import match
 from archdsl.runtime.weights.order import Ambiguous
 from archdsl.runtime.weights.sources import Normalisation, locate, stated_normalisation
+from archdsl.runtime.weights.ties import absent_aliases
 
 __all__ = ["Imported", "command_hints", "import_weights"]
 
@@ -130,21 +131,22 @@ def import_weights(
     state = {
         k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, torch.Tensor)
     }
-    ours = group_layers(state)
-    if not ours:
+    if not state:
         raise ArchError("the model has no weights")
+    saved, named_prefix, normalisation = _read(checkpoint)
+    tensors, others, beside = choose(saved, prefix or named_prefix, state.values())
+    aliases = absent_aliases(state, tensors)
+    ours = group_layers({key: value for key, value in state.items() if key not in aliases})
     mark_fresh(ours, _several(fresh), new_head)
     if adapt:
         mark_first_convolution(model, ours)
 
-    saved, named_prefix, normalisation = _read(checkpoint)
-    tensors, others, beside = choose(saved, prefix or named_prefix, state.values())
     theirs = group_layers(tensors)
     ignored = {layer for name in _several(ignore) for layer in named(theirs, name, "checkpoint")}
     theirs = [layer for layer in theirs if layer not in ignored]
     difference = None
     try:
-        given, our_rest, their_rest = mapped(ours, theirs, keys or {})
+        given, our_rest, their_rest = mapped(ours, theirs, keys or {}, aliases)
 
         def by_state_dict() -> Pairs:
             return given | match(our_rest, their_rest, backbone)
@@ -161,6 +163,7 @@ def import_weights(
         raise explain_ambiguity(error) from None
 
     filled = sources_by_key({layer: pairs[layer] for layer in ours if layer in pairs})
+    filled |= {alias: filled[key] for alias, key in aliases.items() if key in filled}
     read = {entry.key for entry in filled.values()}
     return Imported(
         loaded={key: entry.key for key, entry in filled.items()},

@@ -29,6 +29,8 @@ class Chosen(NamedTuple):
 
 def choose(saved: object, prefix: str | None, wanted: Iterable[torch.Tensor]) -> Chosen:
     """The network under `prefix`, or else the only one with tensors of the wanted sizes."""
+    if isinstance(saved, list | tuple):  # As in `torch.save([weights, optimizer, epoch], …)`.
+        saved = {str(n): item for n, item in enumerate(saved) if not torch.is_tensor(item)}
     if not isinstance(saved, Mapping):
         raise ArchError(f"a state dict is needed, but the checkpoint is a {type(saved).__name__}")
     whole = dict(_state_dicts(saved, ""))

@@ -40,6 +40,9 @@ class WeightsError(ArchError):
         super().__init__(message, "; ".join(remedy.in_python() for remedy in remedies) or otherwise)
         self.message, self.remedies, self.otherwise = message, remedies, otherwise
 
+    def suggests(self, option: str) -> bool:
+        return any(remedy.option == option for remedy in self.remedies)
+
 
 @contextmanager
 def command_hints(*flags: str) -> Iterator[None]:

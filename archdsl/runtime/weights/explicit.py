@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from archdsl.diagnostics import ArchError, did_you_mean
 from archdsl.runtime.weights.extras import is_auxiliary
@@ -32,13 +32,17 @@ def mark_fresh(ours: list[Layer], names: Iterable[str], new_head: bool) -> None:
 
 
 def mapped(
-    ours: list[Layer], theirs: list[Layer], keys: Mapping[str, str]
+    ours: list[Layer], theirs: list[Layer], keys: Mapping[str, str], aliases: Container[str]
 ) -> tuple[Pairs, list[Layer], list[Layer]]:
-    """The pairs that `keys` asks for, and the layers of each side that it leaves."""
+    """The pairs that `keys` asks for, and the layers of each side that it leaves.
+
+    `aliases` are the model's keys that are filled through the ones that they are tied to.
+    """
     if not isinstance(keys, Mapping) or not all(
         isinstance(x, str) for x in (*keys, *keys.values())
     ):
         raise ArchError("`keys` must be a dictionary from the model's names to the checkpoint's")
+    keys = {name: source for name, source in keys.items() if name not in aliases}
     our_tensors, their_tensors = (
         {entry.key: (layer, role) for layer in side for role, entry in layer.entries.items()}
         for side in (ours, theirs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import pickle
+import pickletools
 import re
 import warnings
 import zipfile
@@ -13,23 +14,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from archdsl.diagnostics import ArchError
 
 SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.\w+)")
-# Torch can list the classes in a file only since it writes zip files. Older files get these.
-_USUAL_CLASSES = (
-    "argparse.Namespace",
-    "collections.defaultdict",
-    "numpy._core.multiarray._reconstruct",
-    "numpy._core.multiarray.scalar",
-    "numpy.core.multiarray._reconstruct",
-    "numpy.core.multiarray.scalar",
-    "numpy.dtype",
-    "numpy.ndarray",
-    "builtins.dict",
-    "pathlib.PosixPath",
-    "pathlib.WindowsPath",
+_NEWEST_PROTOCOL = 3
+"""Torch's restricted reader knows no later protocol of pickle."""
+_PICKLES_IN_OLD_FILES = 4
+"""Before torch wrote zip files: a magic number, a version, the machine, and what was saved."""
+_SAVE_AGAIN = (
+    "if you trust it, load it in Python, with `weights_only=False` for `torch.load`, "
+    "and save its state dict with a plain `torch.save`"
 )
 
 
@@ -84,16 +80,17 @@ def _joined(shards: list[Path]) -> dict[str, object]:
 def _read(path: Path) -> object:
     try:
         with path.open("rb") as file:
-            start = file.read(32)
+            start = file.read(512)
         if start.startswith(b"version https://git-lfs"):
             raise ArchError(f"`{path}` is a Git LFS pointer, not the weights", "run `git lfs pull`")
-        return _safetensors(path) if path.suffix.lower() == ".safetensors" else _unpickled(path)
+        is_safetensors = path.suffix.lower() == ".safetensors" or start[8:10] == b'{"'
+        return _safetensors(path) if is_safetensors else _unpickled(path, start)
     except ArchError:
         raise
     except pickle.UnpicklingError:
         raise ArchError(
             f"`{path}` is not a checkpoint of tensors and plain data, so it is not loaded",
-            "save a `state_dict()` with `torch.save` or with safetensors",
+            _SAVE_AGAIN,
         ) from None
     except Exception as error:  # Both readers raise all kinds of errors on a damaged file.
         hint = (
@@ -105,24 +102,25 @@ def _read(path: Path) -> object:
 
 
 def _safetensors(path: Path) -> dict[str, torch.Tensor]:
-    from safetensors.torch import load_file
-
-    tensors = dict(sorted(load_file(path).items()))
+    with safe_open(path, "pt") as file:
+        tensors = {key: file.get_tensor(key) for key in list(file.keys())}
+        notes = file.metadata() or {}
+    # A tied tensor is stored once, and `save_model` notes its other names.
+    tied = {key: tensors[kept] for key, kept in notes.items() if kept in tensors}
+    tensors = dict(sorted((tied | tensors).items()))
     # A run's checkpoint holds the optimizer's state beside the model's.
     if all(key.startswith(("model/", "optimizer/")) for key in tensors):
         return {key[6:]: value for key, value in tensors.items() if key.startswith("model/")}
     return tensors
 
 
-def _unpickled(path: Path) -> object:
+def _unpickled(path: Path, start: bytes) -> object:
     """Torch's restricted reader, with a stand-in for each class and function that it refuses."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        names: list[str] = list(_USUAL_CLASSES)
-        if zipfile.is_zipfile(path):
-            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         stand_ins: list[Any] = [
-            (_ListStandIn if name == "collections.deque" else _StandIn, name) for name in names
+            (_ListStandIn if name == "collections.deque" else _StandIn, name)
+            for name in _globals_in(path, start)
         ]
         with torch.serialization.safe_globals(stand_ins), path.open("rb") as file:
             saved = torch.load(file, map_location="cpu", weights_only=True, encoding="latin1")
@@ -132,6 +130,47 @@ def _unpickled(path: Path) -> object:
             "save its `state_dict()` instead",
         )
     return saved
+
+
+def _globals_in(path: Path, start: bytes) -> list[str]:
+    """The classes and functions that a file's pickles name."""
+    if start.startswith(b"PK"):
+        if not zipfile.is_zipfile(path):
+            raise ValueError("its end is missing")
+        try:
+            return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        except pickle.UnpicklingError:
+            with zipfile.ZipFile(path) as archive:
+                name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+                _check_protocol(path, archive.read(name))
+            raise
+    if start.startswith(b"ustar", 257):
+        raise _needs_code(path, "is a tar file, as the first versions of torch wrote")
+    _check_protocol(path, start)
+    with path.open("rb") as file:
+        steps = (step for _ in range(_PICKLES_IN_OLD_FILES) for step in pickletools.genops(file))
+        names = {str(argument) for code, argument, _ in steps if code.name == "GLOBAL"}
+    # Pickle writes the built-in types under their names in Python 2.
+    return [
+        name.replace("__builtin__ xrange", "builtins range")
+        .replace("__builtin__ ", "builtins ")
+        .replace(" ", ".")
+        for name in names
+    ]
+
+
+def _check_protocol(path: Path, start: bytes) -> None:
+    if len(start) < 2 or not start.startswith(pickle.PROTO):
+        raise ValueError("neither `torch.save` nor safetensors wrote it")
+    if start[1] > _NEWEST_PROTOCOL:
+        raise _needs_code(path, f"was saved with pickle protocol {start[1]}")
+
+
+def _needs_code(path: Path, cause: str) -> ArchError:
+    return ArchError(
+        f"`{path}` {cause}, and torch reads that only by letting it run code, so it is not loaded",
+        _SAVE_AGAIN,
+    )
 
 
 class _StandIn:

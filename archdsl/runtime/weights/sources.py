@@ -15,6 +15,8 @@ from archdsl.runtime.weights.formats import SHARD, first_line, read_json
 Normalisation: TypeAlias = tuple[tuple[float, ...], tuple[float, ...]]
 
 _HUB = "hf:"
+_HUB_START = re.compile(r"^(hf|hf[-_]hub):|^https://huggingface\.co/")
+"""Ours, timm's, and that of a model's page."""
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?", re.ASCII)
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 _OTHER_FILES = (".json", ".pkl", ".npz", ".h5", ".onnx", ".zip", ".gz")
@@ -80,10 +82,13 @@ def stated_normalisation(mean: Any, std: Any) -> Normalisation | None:
 
 def _is_hub_name(name: str) -> bool:
     """Whether it cannot be meant as a path: it is no file's name, and in no folder that exists."""
-    return name.startswith(_HUB) or bool(
-        _HUB_NAME.fullmatch(name)
-        and not name.lower().endswith(_SUFFIXES + _OTHER_FILES)
-        and not os.path.isdir(os.path.dirname(name))
+    return bool(
+        _HUB_START.match(name)
+        or (
+            _HUB_NAME.fullmatch(name)
+            and not name.lower().endswith(_SUFFIXES + _OTHER_FILES)
+            and not os.path.isdir(os.path.dirname(name))
+        )
     )
 
 
@@ -102,7 +107,7 @@ def _download(name: str) -> Path:
     """The folder in the Hugging Face cache, which is all that is used when offline."""
     from huggingface_hub import snapshot_download
 
-    repository, _, revision = name.removeprefix(_HUB).partition("@")
+    repository, _, revision = _HUB_START.sub("", name).rstrip("/").partition("@")
     try:
         for patterns in _DOWNLOADS:
             folder = snapshot_download(

@@ -5,7 +5,9 @@ import collections
 import datetime
 import json
 import os
+import pickle
 import shutil
+import tarfile
 from pathlib import Path
 
 import huggingface_hub
@@ -13,9 +15,10 @@ import numpy as np
 import pytest
 import timm
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save_file, save_model
 from support.references import error
 from support.weights import X, assert_refused, small
+from torch import nn
 
 import archdsl
 from archdsl import ArchError, import_weights
@@ -54,16 +57,16 @@ def test_harmless_values_beside_the_weights(zipped, tmp_path, state, loads):
         "history": np.arange(5.0),
         "args": argparse.Namespace(out=Path("runs"), seed=np.int64(1)),
         "counts": collections.defaultdict(dict, a={}),
+        "when": datetime.datetime(2020, 1, 1),
+        "recent": collections.deque([1.0, 2.0], 5),
+        "settings": Settings(lr=0.1),
+        "random": np.random.get_state(),
+        "optimizer": {"class": torch.optim.SGD, "state": {0: {"step": torch.ones(1)}}},
+        "steps": range(3),
+        "seen": frozenset([1]),
     }
     if zipped:
-        extras |= {
-            "when": datetime.datetime(2020, 1, 1),
-            "recent": collections.deque([1.0, 2.0], 5),
-            "settings": Settings(lr=0.1),
-            "criterion": torch.nn.CrossEntropyLoss(torch.ones(5)),
-            "random": np.random.get_state(),
-            "optimizer": {"class": torch.optim.SGD, "state": {0: {"step": torch.ones(1)}}},
-        }
+        extras["criterion"] = nn.CrossEntropyLoss(torch.ones(5))
     allowed = torch.serialization.get_safe_globals()
     torch.save({"net": state, **extras}, tmp_path / "a.pth", _use_new_zipfile_serialization=zipped)
     assert loads(tmp_path / "a.pth").beside == tuple(extras)
@@ -80,6 +83,74 @@ def test_no_code_runs(tmp_path, reference, state, loads):
     for saved in (reference, {"net": reference, "epoch": 1}, small()):
         torch.save(saved, path)
         assert_refused(small(), path, r"pickled model(?s:.*)state_dict\(\)")
+
+
+def test_a_list_around_the_state_dict(tmp_path, state, loads):
+    torch.save([state, {"state": {}, "param_groups": []}, 3], tmp_path / "a.pth")
+    assert loads(tmp_path / "a.pth").beside == ("1", "2")
+
+
+def test_safetensors_under_another_name(tmp_path, state, loads):
+    save_file(state, tmp_path / "blob")
+    loads(tmp_path / "blob")
+
+
+def test_what_torch_cannot_read_safely_is_refused_with_cause_and_cure(tmp_path, state, loads):
+    path = tmp_path / "a.pth"
+    path.write_bytes(pickle.dumps(state, 4))
+    assert_refused(small(), path, "pickle protocol 4")
+    with tarfile.open(old := tmp_path / "old.pth", "w") as archive:
+        archive.add(path, "pickle")
+    assert_refused(small(), old, "is a tar file(?s:.*)weights_only=False")
+    for protocol, zipped in [(4, True), (5, True), (4, False)]:
+        torch.save(state, path, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+        assert_refused(small(), path, f"pickle protocol {protocol}(?s:.*)weights_only=False")
+    torch.save(torch.load(path, weights_only=False), path)
+    loads(path)
+    os.truncate(path, 5000)
+    assert_refused(small(), path, "its end is missing")
+
+
+def tied(names, width, bias):
+    """Three layers, of which the first and the last have one weight."""
+    layers = [nn.Linear(width, 4, bias), nn.Linear(4, 4, bias), nn.Linear(width, 4, bias)]
+    layers[2].weight = layers[0].weight
+    return nn.ModuleDict(zip(names.split(), layers, strict=True))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(
+    ("names", "width", "way"),
+    [
+        ("stem body head", 4, "save_model"),
+        ("fc8 fc9 fc10", 4, "save_model"),
+        ("stem body head", 4, "named_parameters"),
+        ("embed mix decode", 9, "named_parameters"),
+    ],
+)
+def test_a_tied_weight_that_is_saved_once(names, width, way, bias, tmp_path):
+    source = tied(names, width, bias)
+    save_model(source, path := tmp_path / "a.safetensors")
+    checkpoint = path if way == "save_model" else dict(source.named_parameters())
+    model, again = (tied("stem body head", width, bias) for _ in range(2))
+    report = import_weights(model, checkpoint)
+    import_weights(again, checkpoint, keys=report.loaded)
+    assert report.fresh == report.unused == ()
+    for filled in (model, again):
+        torch.testing.assert_close(*(list(m.state_dict().values()) for m in (filled, source)))
+
+
+def test_a_tied_weight_is_not_guessed_at():
+    checkpoint = dict(tied("embed mix decode", 4, False).named_parameters())
+    assert_refused(tied("stem body head", 4, False), checkpoint, "could be the checkpoint")
+
+
+@pytest.mark.parametrize("start", ["hf:", "hf-hub:", "hf_hub:", "https://huggingface.co/"])
+def test_a_hub_name_as_people_paste_it(start, tmp_path, state, loads, monkeypatch):
+    save_file(state, tmp_path / "model.safetensors")
+    served = {"owner/small": tmp_path}
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: served[name])
+    loads(f"{start}owner/small")
 
 
 def test_averaged_weights_are_named_and_can_be_chosen(tmp_path, state, loads):
@@ -168,7 +239,7 @@ def test_what_is_no_checkpoint(tmp_path):
         assert_refused(model, tmp_path / name, message)
     assert_refused(model, tmp_path, "holds 3 checkpoints")
     assert_refused(model, {}, "no tensors")
-    assert_refused(model, [torch.ones(1)], "is a list")
+    assert_refused(model, torch.ones(1), "is a Tensor")
 
 
 @pytest.mark.parametrize(
