@@ -31,12 +31,12 @@ def run(args: argparse.Namespace) -> None:
     from archdsl.training import evaluation, processes
 
     with processes.launched(args.device):
-        scores = evaluation.evaluate(runs, args.data, args.data_dir)
+        scores, lists = evaluation.evaluate(runs, args.data, args.data_dir)
         if not processes.is_first():
             return
     score = scores[0]
     if len(runs) > 1 or args.output or args.format not in (None, "text", "json"):
-        read = as_sources([*(path for run in runs for path in run.files), args.data or ""])
+        read = as_sources([*(path for run in runs for path in run.files), *lists])
         tables.emit(evaluation.comparison(runs, scores), args, read)
     elif args.format == "json":
         print(json.dumps({"accuracy": score.accuracy, **score._asdict()}))

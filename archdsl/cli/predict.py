@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from archdsl.backends.table import formats
@@ -35,9 +36,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     require_extra("torchvision")
     from archdsl.training import Run
+    from archdsl.training.tree import find_images
 
     stored = Run(args.folder)
-    found = stored.predict(args.images, args.device)
+    paths, notes = find_images(args.images)
+    for note in notes:
+        print(printable(note), file=sys.stderr)
+    found = stored.predict(paths, args.device)
     rows = [dict(zip(_KEYS, (*row[:2], round(row.probability, 6)), strict=True)) for row in found]
     chosen = args.format or Path(args.output or "").suffix.lower()[1:]
     if chosen == "json":
@@ -48,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         columns = _padded([row.file for row in found]), _padded([row.label for row in found])
         lines = zip(*columns, found, strict=True)
         text = "".join(f"{file}  {label}  {row.probability:.4f}\n" for file, label, row in lines)
-    common.emit(text, args.output, as_sources([*stored.files, *(row.file for row in found)]))
+    common.emit(text, args.output, as_sources([*stored.files, *paths]))
 
 
 def _padded(texts: list[str]) -> list[str]:

@@ -96,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
         raise common.UsageError("--resume needs the run's folder: --resume RUN")
     if named and args.output and os.path.abspath(args.output) != os.path.abspath(args.resume):
         raise common.UsageError("a run resumes in its own folder, so leave out -o")
-    if (args.new_head or args.fresh or args.freeze) and not args.weights:
+    if (args.new_head or args.fresh or args.freeze) and not (args.weights or named):
         raise common.UsageError("--new-head, --fresh and --freeze go with --weights")
     require_extra("accelerate", "matplotlib", "torchvision")
     from archdsl.training import run as runs

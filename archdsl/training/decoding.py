@@ -30,6 +30,8 @@ Values: TypeAlias = NDArray[Any]
 
 _USUAL_WHITES = (1, 255, 1023, 4095, 16383, 65535)
 _VALUES_SAMPLED = 2**14
+_ON_A_SIDE = (5, 6, 7, 8)
+"""The EXIF orientations that swap rows and columns."""
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
@@ -47,7 +49,7 @@ def read_header(path: str) -> Header:
         digest = hashlib.sha256(content).digest()
         if image := _ordinary(content):
             grey = Image.getmodebase(image.mode) == "L"
-            return Header((image.height, image.width), grey, None, digest)
+            return Header(_upright_size(image), grey, None, digest)
         values = _deep_values(content)
         rows, columns, channels = values.shape
         return Header((rows, columns), channels < 3, _kind(values), digest)
@@ -109,6 +111,12 @@ def _ordinary(content: bytes) -> Image.Image | None:
     return None if deep else image
 
 
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    """Rows and columns, from the header alone. Pillow gives a TIFF's upright already."""
+    turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in _ON_A_SIDE
+    return image.size if turned else (image.height, image.width)
+
+
 def _from_ordinary(file: Image.Image, shape: ImageShape) -> Tensor:
     file.draft(None, (2 * max(shape[1:]),) * 2)  # JPEG can decode at a fraction of its size.
     image = ImageOps.exif_transpose(file)
@@ -138,7 +146,7 @@ def _deep_values(content: bytes) -> Values:
             values = values.reshape(image.height, image.width, 3)
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     values = np.atleast_3d(values)
-    if orientation in (5, 6, 7, 8):
+    if orientation in _ON_A_SIDE:
         values = values.swapaxes(0, 1)
     mirrored = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}
     return np.flip(values, mirrored.get(orientation, ()))

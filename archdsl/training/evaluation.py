@@ -13,7 +13,7 @@ from archdsl.backends.table.model import Column, Record, Table, count
 from archdsl.backends.table.report import Report
 from archdsl.backends.table.summary import COUNTED, MACS_NOTE
 from archdsl.backends.table.sweep import plain_value
-from archdsl.diagnostics import ArchError, listed
+from archdsl.diagnostics import ArchError, listed, printable
 from archdsl.training import processes, seen
 from archdsl.training.datasets import open_data
 from archdsl.training.images import Data, Images
@@ -21,21 +21,28 @@ from archdsl.training.objective import Scorer, objective_of
 from archdsl.training.reopen import reopen, require_same, seen_by
 from archdsl.training.run import Run
 from archdsl.training.trainer import Score, feeder_for, progress, test
-from archdsl.training.tree import split_of
+from archdsl.training.tree import composed, split_of
 
 
-def evaluate(runs: Sequence[Run], name: str | None, folder: str | None) -> list[Score]:
-    """Tests each run's weights on its own test images, or on those of the data that is named."""
-    opener, scores = cache(open_data), []
+def evaluate(
+    runs: Sequence[Run], name: str | None, folder: str | None
+) -> tuple[list[Score], set[str]]:
+    """Tests each run's weights on its own test images, or on those of the data that is named.
+
+    The label lists that were read come with the scores.
+    """
+    opener, scores, lists = cache(open_data), [], set[str]()
     for run in runs:
         try:
-            scores.append(_score(run, reopen(run.settings, name, folder, opener), name is None))
+            data = reopen(run.settings, name, folder, opener)
+            scores.append(_score(run, data, name is None))
+            lists.update(data.lists)
         except ArchError as error:
             if len(runs) == 1:
                 raise
             first = error.diagnostics[0]
             raise ArchError(f"{run.folder}: {first.message}", first.hint) from None
-    return scores
+    return scores, lists
 
 
 def _score(run: Run, data: Data, own: bool) -> Score:
@@ -56,8 +63,8 @@ def _test_images(run: Run, data: Data, own: bool) -> Images:
     if own:
         other_way = f"--data {data.folder or data.name} tests on those that it has not trained on"
         require_same(data, settings, other_way)
-    numbers = {label: number for number, label in enumerate(record.classes)}
-    if unknown := [label for label in data.classes if label not in numbers]:
+    numbers = {composed(label): number for number, label in enumerate(record.classes)}
+    if unknown := [label for label in data.classes if composed(label) not in numbers]:
         raise ArchError(
             f"the run was not trained on the class `{unknown[0]}`",
             f"its classes are {listed(record.classes[:10])}" + "…" * (len(record.classes) > 10),
@@ -66,7 +73,7 @@ def _test_images(run: Run, data: Data, own: bool) -> Images:
     if data.fingerprint != record.fingerprint:
         serve = data.everything or data.test
         for note in data.notes:
-            processes.say(note)
+            processes.say(printable(note))
     if (trained := seen_by(run, data)) is None:
         if data.everything and split_of(Path(data.folder or "").name) not in ("test", "val"):
             raise ArchError(
@@ -79,7 +86,8 @@ def _test_images(run: Run, data: Data, own: bool) -> Images:
     images = images.sample(settings.recipe.test_subset if own else None).loaded()
     if len(trained):
         images = images[seen.unseen(seen.marks(images), trained, f"`{run.folder}` was")]
-    images.labels = torch.tensor([numbers[label] for label in data.classes])[images.labels]
+    renumbered = torch.tensor([numbers[composed(label)] for label in data.classes])
+    images.labels = renumbered[images.labels]
     return images
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from archdsl.api import Network
 from archdsl.diagnostics import ArchError
 from archdsl.onnx_export import export_onnx, plain_model
 from archdsl.runtime.weights import command_hints, import_weights
@@ -13,9 +13,6 @@ from archdsl.runtime.weights.errors import WeightsError
 from archdsl.training import pretrained
 from archdsl.training.records import DataRecord
 from archdsl.training.run import Run
-
-if TYPE_CHECKING:
-    from archdsl.api import Network
 
 _SCALING = "Divide 8-bit values by 255, subtract each channel's mean and divide by its std."
 
@@ -33,20 +30,18 @@ def spec_to_onnx(network: Network, weights: str, say: Callable[[str], None]) -> 
         try:
             report = import_weights(model, weights, adapt=True)
         except WeightsError as error:
-            if pretrained.needs_new_head(error) and "classes" in network.arguments:
+            if error.suggests("new_head") and "classes" in network.arguments:
                 hint = "give the network as many classes as the weights have, with --set classes=N"
                 raise ArchError(error.message, hint) from None
             raise
-    if report.adapted or report.unused:
-        say(f"weights: {report}")
-    metadata = {}
-    if source := pretrained.source_run(weights):
-        metadata = _metadata(source.settings.data)
-        if source.settings.data.shape == network.input_shape:
-            return export_onnx(network, model, metadata)
-    if stated := pretrained.normalisation(report, network.input_shape[0]):
-        steps = {"shape": network.input_shape, "mean": stated[0], "std": stated[1]}
-        metadata["preprocessing"] = json.dumps({**steps, "steps": _SCALING})
+    say(f"weights: {report}")
+    shape, metadata = network.input_shape, {}
+    if stated := pretrained.normalisation(report, shape[0]):
+        steps = {"shape": shape, "mean": stated[0], "std": stated[1]}
+        if len(shape) == 3 and shape[0] in (1, 3) and (source := pretrained.source_run(weights)):
+            metadata = _metadata(source.settings.data.model_copy(update=steps))
+        else:
+            metadata = {"preprocessing": json.dumps({**steps, "steps": _SCALING})}
     return export_onnx(network, model, metadata)
 
 
@@ -55,8 +50,8 @@ def _metadata(data: DataRecord) -> dict[str, str]:
     colours = "grey" if channels == 1 else "RGB"
     steps = (
         f"Turn the image upright, lay it over white, and make it {colours}. "
-        f"Crop it about the centre to the proportions of {rows} rows by {columns} columns, and "
-        f"resize it to that, bilinearly and with antialiasing. {_SCALING}"
+        f"Crop it about the centre to the proportions of {rows} rows by {columns} columns, at "
+        f"whole pixels, and resize it to that, bilinearly and with antialiasing. {_SCALING}"
     )
     described = data.model_dump(include={"shape", "mean", "std"})
     if data.levels:

@@ -69,6 +69,7 @@ def open_folder(root: Path, layout: Layout | None = None) -> Data:
         everything=partial(_labelled, train + test) if held_out else None,
         levels=partial(_levels, train),
         notes=tuple(layout.notes),
+        lists=layout.lists,
     )
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from archdsl.training.folders import hold_out, open_folder
 from archdsl.training.images import Data
-from archdsl.training.layout import Layout, class_labels
+from archdsl.training.layout import Labels, Layout
 from archdsl.training.records import Settings
-from archdsl.training.tree import scan
+from archdsl.training.tree import Folder, scan
 
 _TEST_FOLDERS = ("test", "val", "valid", "validation")
 _ROUNDING = 0.002
@@ -27,9 +27,9 @@ def original_data(settings: Settings, folder: str) -> Data | None:
         return None
     top = scan(str(root))
     children = {child.name: child for child in top.children}
-    tests = [class_labels(children[name]) for name in _TEST_FOLDERS if name in children]
+    tests = [_labels(children[name]) for name in _TEST_FOLDERS if name in children]
     is_split = "train" in children and children["train"].children and (tests or len(children) == 1)
-    train = class_labels(children["train"] if is_split else top)
+    train = _labels(children["train"] if is_split else top)
     layout = Layout(list(record.classes), train, tests[0] if is_split and tests else {}, [])
 
     digest = hashlib.sha256()
@@ -46,3 +46,9 @@ def original_data(settings: Settings, folder: str) -> Data | None:
     if any(abs(now - then) > _ROUNDING for now, then in pairs):
         return None
     return data._replace(fingerprint=record.fingerprint)
+
+
+def _labels(folder: Folder) -> Labels:
+    """Each image under a subfolder, with its name. That format passed over `.jfif` files."""
+    labels = {path: child.name for child in folder.children for path in child.all_images}
+    return {path: name for path, name in labels.items() if not path.lower().endswith(".jfif")}

@@ -103,6 +103,7 @@ class Data(NamedTuple):
 
     `train` and `test` serve its images at any shape. `everything` is there for a folder whose test
     images are only held out, and serves them all. `levels` are those of its training images.
+    `lists` are its label lists, which no command may write over.
     """
 
     name: str | None
@@ -118,6 +119,7 @@ class Data(NamedTuple):
     everything: Serve | None = None
     levels: Callable[[], Levels] = dict
     notes: tuple[str, ...] = ()
+    lists: tuple[str, ...] = ()
 
 
 def short_digests(contents: Iterable[bytes | memoryview]) -> Tensor:

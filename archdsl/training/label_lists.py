@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from archdsl.diagnostics import ArchError, listed
-from archdsl.training.tree import EXTENSIONS, Split, is_image, split_of, words
+from archdsl.training.tree import EXTENSIONS, Split, composed, is_image, split_of, words
 
 _FIRST_LINES = 30
 """How far into a file its first image is looked for."""
@@ -148,6 +148,15 @@ def read_list(path: str, index: Index, *, strict: bool = True) -> list[Row] | No
     return _labelled(rows)
 
 
+def read_names(path: str, index: Index) -> set[str]:
+    """The images in a file that has only a name on each line, or none if it is no such file."""
+    try:
+        found = [index.find(line.strip()) for _, line in _lines(path)]
+    except ArchError:
+        return set()
+    return set() if any(paths[1:] for paths in found) else {paths[0] for paths in found if paths}
+
+
 def _label(cell: str) -> str:
     """One spelling for what differs only in how it was saved, as `3.0` does from `3`."""
     if _NUMBER.fullmatch(cell):
@@ -155,7 +164,7 @@ def _label(cell: str) -> str:
         whole = re.fullmatch(r"\d+[.,]0{1,2}|[\d.]+e\+\d+", cell, re.I)
         if whole and (number := Decimal(cell.replace(",", "."))) == int(number):
             return str(int(number))
-    return "" if _MISSING.fullmatch(cell) else unicodedata.normalize("NFC", cell)
+    return "" if _MISSING.fullmatch(cell) else composed(cell)
 
 
 def _labelled(rows: list[Row]) -> list[Row]:
@@ -168,7 +177,7 @@ def _labelled(rows: list[Row]) -> list[Row]:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).replace("\\", "/").casefold()
+    return composed(name).replace("\\", "/").casefold()
 
 
 def _lines(path: str) -> list[tuple[int, str]]:

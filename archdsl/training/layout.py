@@ -13,8 +13,17 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from archdsl.diagnostics import ArchError, did_you_mean, listed
-from archdsl.training.label_lists import Index, Row, UnclearColumns, read_list
-from archdsl.training.tree import EXTENSIONS, Folder, Split, is_only_split, scan, split_of, words
+from archdsl.training.label_lists import Index, Row, UnclearColumns, read_list, read_names
+from archdsl.training.tree import (
+    Folder,
+    Split,
+    composed,
+    is_only_split,
+    require_images,
+    scan,
+    split_of,
+    words,
+)
 
 Labels: TypeAlias = dict[str, str]
 """The class of each image, by its path."""
@@ -28,23 +37,29 @@ _IF_CLASSES = "if they are classes, move them all into a new folder `train`"
 
 
 class Layout(NamedTuple):
-    """`train` or `test` may be empty. `notes` say which images are not used, and why."""
+    """`train` or `test` may be empty. `notes` say which images are not used, and why.
+
+    `lists` are the files that may have given labels or splits.
+    """
 
     classes: list[str]
     train: Labels
     test: Labels
     notes: list[str]
+    lists: tuple[str, ...] = ()
 
 
 def find_layout(path: str) -> Layout:
     """`path` is a folder, or a label list with its images beneath its own folder."""
     notes: list[str] = []
+    used: list[str] = []
     if os.path.isdir(path):
         root = scan(path)
-        parts = _from_folders_and_lists(root, notes)
+        parts = _from_folders_and_lists(root, notes, used)
     else:
         root = scan(os.path.dirname(path))
         splits = {split_of(f.name): f for f in root.filled if is_only_split(f.name)}
+        used.append(path)
         parts = _from_lists([path], root, {s: f for s, f in splits.items() if s})
         if not parts:
             raise ArchError(
@@ -55,19 +70,21 @@ def find_layout(path: str) -> Layout:
     classes = sorted(set((train or test).values()))
     if all(name.isdecimal() for name in classes) and not _in_class_folders(train or test):
         classes.sort(key=int)  # So that a list's label 10 is the network's output 10.
-    known = set(classes)
+    known = {composed(name): name for name in classes}
     for image, label in test.items():
-        if label not in known:
+        test[image] = known.get(composed(label), "")
+        if not test[image]:
             raise ArchError(
                 f"`{label}` is a class that has no training images, and `{image}` is in it",
                 did_you_mean(label, classes),
             )
     if os.path.isdir(path):
-        notes += _unused(root, parts, test)
-    return Layout(classes, train, test, notes)
+        notes += _unused(root, parts, test) + root.notes()
+    return Layout(classes, train, test, notes, tuple(used))
 
 
-def _from_folders_and_lists(root: Folder, notes: list[str]) -> Parts:
+def _from_folders_and_lists(root: Folder, notes: list[str], used: list[str]) -> Parts:
+    """Adds to `notes`, and to the lists that are `used`."""
     wrappers = _wrappers(root)
     top = wrappers[-1]
     if parts := _by_class_then_split(top):
@@ -94,7 +111,13 @@ def _from_folders_and_lists(root: Folder, notes: list[str]) -> Parts:
     if parts and not splits:
         _require_classes(top)
     parts = _reconciled(parts, in_lists, lists)
+    used += lists
 
+    if not splits and list(parts) == ["train"]:
+        beside = [f for wrapper in wrappers for f in wrapper.children if not f.all_images]
+        lists = [text for f in (*wrappers, *beside) for text in f.texts if _has_list_name(text)]
+        used += lists
+        return _split_by_names(parts["train"], lists)
     if main in parts or (parts and not splits):
         return parts
     home = homes[main]
@@ -142,6 +165,19 @@ def _split_folders(top: Folder) -> dict[Split, Folder]:
     return splits
 
 
+def _split_by_names(labels: Labels, texts: Sequence[str]) -> Parts:
+    """The splits of lists that name images and no labels, as Food-101's `test.txt` does."""
+    named = [(split, text) for text in texts if (split := split_of(Path(text).stem))]
+    index = Index(list(labels) if named else [])
+    lists = [(split, images) for split, text in named if (images := read_names(text, index))]
+    members = dict(lists)
+    held_out = {path for split, images in lists if split != "train" for path in images}
+    if not held_out or len(members) < len(lists):  # Several for one split are folds.
+        return {"train": labels}
+    members["train"] = members.get("train", set(labels)) - held_out
+    return {s: {p: name for p, name in labels.items() if p in members[s]} for s in members}
+
+
 def _require_classes(top: Folder) -> None:
     """Refuses folders that may as well be splits."""
     doubtful = [
@@ -170,14 +206,8 @@ def _in_class_folders(labels: Labels) -> bool:
 def _by_class(folder: Folder) -> Labels:
     if split_of(folder.name) in ("train", None):
         for child in folder.children:
-            if not child.all_images and child.name.lower() not in _LIST_WORDS:
-                hint = f"images end in {' '.join(EXTENSIONS)}"
-                raise ArchError(f"`{child.path}` has no images", hint)
-    return class_labels(folder)
-
-
-def class_labels(folder: Folder) -> Labels:
-    """Each image under a subfolder, with that subfolder's name."""
+            if child.name.lower() not in _LIST_WORDS:
+                require_images(child)
     return {path: child.name for child in folder.children for path in child.all_images}
 
 

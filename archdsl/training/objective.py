@@ -86,7 +86,9 @@ def objective_of(network: Network, classes: int) -> Objective:
         elif not number:
             raise ArchError(
                 f"`{network.name}` returns {show(shape)}, but the data has {classes} classes",
-                "its first output must have a score for each: give the network a `classes` "
+                "leave out `--set classes`, and it follows the data"
+                if "classes" in network.settings
+                else "its first output must have a score for each: give the network a `classes` "
                 "argument, which follows the data, and end it in `linear(classes)`",
             )
         else:

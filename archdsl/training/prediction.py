@@ -2,38 +2,22 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable
 from math import prod
 from typing import TYPE_CHECKING
 
 import torch
 from tqdm import tqdm
 
-from archdsl.diagnostics import ArchError
 from archdsl.training.batches import Feeder
 from archdsl.training.devices import choose_device, memory_checked
 from archdsl.training.folders import Files
 from archdsl.training.objective import first_output, objective_of
 from archdsl.training.records import Prediction
-from archdsl.training.tree import EXTENSIONS, scan
 
 if TYPE_CHECKING:
     from archdsl.training.run import Run
 
 _VALUES_PER_BATCH = 2**21
-
-
-def find_images(places: Iterable[str | os.PathLike[str]]) -> list[str]:
-    """Files as they are named, and the images at any depth of each folder."""
-    paths: list[str] = []
-    for place in (os.fspath(place) for place in places):
-        if not os.path.exists(place):
-            raise ArchError(f"there is no image or folder named `{place}`")
-        if not (found := scan(place).all_images if os.path.isdir(place) else [place]):
-            raise ArchError(f"`{place}` has no images", f"images end in {' '.join(EXTENSIONS)}")
-        paths += found
-    return paths
 
 
 def predict(run: Run, paths: list[str], device: str | None) -> list[Prediction]:

@@ -38,19 +38,25 @@ def source_run(weights: str) -> Run | None:
 def load_for_training(
     model: nn.Module, weights: str, new_head: bool, fresh: Sequence[str]
 ) -> Start:
-    """Fits the first convolution to the images, and leaves out a classifier that does not fit."""
+    """Fits the first convolution to the images, and leaves out a classifier that does not fit.
+
+    A new classifier replaces all of the source's head, such as MoCo's or DINO's projection.
+    """
+    backbone = False
     with command_hints("--new-head", "--fresh"):
-        try:
-            report = import_weights(model, weights, new_head=new_head, fresh=fresh, adapt=True)
-        except WeightsError as error:
-            if new_head or not needs_new_head(error):
-                raise
-            return load_for_training(model, weights, True, fresh)
-    return Start(report, new_head)
-
-
-def needs_new_head(error: WeightsError) -> bool:
-    return any(remedy.option == "new_head" for remedy in error.remedies)
+        while True:
+            try:
+                report = import_weights(
+                    model, weights, new_head=new_head, backbone=backbone, fresh=fresh, adapt=True
+                )
+                return Start(report, new_head)
+            except WeightsError as error:
+                if not new_head and error.suggests("new_head"):
+                    new_head = True
+                elif new_head and not backbone and error.suggests("backbone"):
+                    backbone = True
+                else:
+                    raise
 
 
 def normalisation(report: Imported, channels: int) -> Normalisation | None:

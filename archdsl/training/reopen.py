@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -26,6 +27,11 @@ def reopen(
         place = name or folder or record.folder
         if place and (data := format1.original_data(settings, place)):
             return data
+    if not (name or folder) and record.folder and not os.path.exists(record.folder):
+        option = "--data-dir" if record.name else "--data"
+        raise ArchError(
+            f"the run's data is no longer at `{record.folder}`", f"name its new place with {option}"
+        )
     return opener(name, folder) if name else opener(record.name, folder or record.folder)
 
 

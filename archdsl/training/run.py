@@ -23,6 +23,7 @@ from safetensors import SafetensorError, safe_open
 from archdsl import files
 from archdsl.diagnostics import ArchError
 from archdsl.training.records import Epoch, Prediction, Settings, check_format
+from archdsl.training.tree import find_images
 
 if TYPE_CHECKING:
     from torch import nn
@@ -98,10 +99,10 @@ class Run:
 
         `images` is a file or a folder, or several. Folders are searched to any depth.
         """
-        from archdsl.training.prediction import find_images, predict
+        from archdsl.training.prediction import predict
 
         places = [images] if isinstance(images, str | os.PathLike) else images
-        return predict(self, find_images(places), device)
+        return predict(self, find_images(places)[0], device)
 
     @property
     def files(self) -> list[Path]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -12,9 +13,10 @@ from typing import Literal, TypeAlias
 from archdsl.diagnostics import ArchError
 
 EXTENSIONS = (
-    *(".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff"),
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff"),
     *(".webp", ".avif", ".gif", ".ppm", ".pgm"),
 )
+_UNREAD = (".heic", ".heif", ".jp2", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 _TEXT_EXTENSIONS = (".csv", ".tsv", ".txt")
 _CLUTTER = ("__MACOSX", "lost+found", "@eaDir")
 
@@ -29,11 +31,12 @@ _FILLER = "set|sets|data|dataset|image|images|img|imgs|split|labels|list"
 
 @dataclass(frozen=True, eq=False)
 class Folder:
-    """`images` and `texts` are the paths of the files that are directly in it."""
+    """The paths of the files directly in it. `unread` are images that Pillow cannot open."""
 
     path: str
     images: list[str]
     texts: list[str]
+    unread: list[str]
     children: list[Folder]
 
     @property
@@ -56,10 +59,16 @@ class Folder:
         """The subfolders that hold an image."""
         return [child for child in self.children if child.all_images]
 
+    def notes(self) -> list[str]:
+        """Says so if any images, at any depth, are in a format that is not read."""
+        paths = [path for folder in self.walk() for path in folder.unread]
+        count = f"{len(paths):,} image{'s' * (len(paths) > 1)}"
+        return [f"not used: {count} in a format that is not read, as `{p}` is" for p in paths[:1]]
+
 
 def scan(path: str, above: tuple[str, ...] = ()) -> Folder:
     """Follows links, except back to a folder `above`, and passes over what is hidden."""
-    folder, real = Folder(path, [], [], []), os.path.realpath(path)
+    folder, real = Folder(path, [], [], [], []), os.path.realpath(path)
     if real in above:
         return folder
     try:
@@ -74,9 +83,32 @@ def scan(path: str, above: tuple[str, ...] = ()) -> Folder:
                 folder.images.append(entry.path)
             elif is_text(entry.name):
                 folder.texts.append(entry.path)
+            elif entry.name.lower().endswith(_UNREAD):
+                folder.unread.append(entry.path)
     except OSError as error:
         raise ArchError(f"cannot read `{error.filename or path}`: {error.strerror}") from None
     return folder
+
+
+def find_images(places: Iterable[str | os.PathLike[str]]) -> tuple[list[str], list[str]]:
+    """Files as they are named and the images at any depth of each folder, with their notes."""
+    paths: list[str] = []
+    notes: list[str] = []
+    for place in (os.fspath(place) for place in places):
+        if not os.path.exists(place):
+            raise ArchError(f"there is no image or folder named `{place}`")
+        if os.path.isdir(place):
+            paths += require_images(folder := scan(place))
+            notes += folder.notes()
+        else:
+            paths.append(place)
+    return paths, notes
+
+
+def require_images(folder: Folder) -> list[str]:
+    if not folder.all_images:
+        raise ArchError(f"`{folder.path}` has no images", f"images end in {' '.join(EXTENSIONS)}")
+    return folder.all_images
 
 
 def is_image(name: str) -> bool:
@@ -85,6 +117,11 @@ def is_image(name: str) -> bool:
 
 def is_text(name: str) -> bool:
     return name.lower().endswith(_TEXT_EXTENSIONS)
+
+
+def composed(name: str) -> str:
+    """One spelling for `é`, which macOS stores as two characters and other systems as one."""
+    return unicodedata.normalize("NFC", name)
 
 
 def words(name: str) -> list[str]:

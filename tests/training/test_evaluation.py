@@ -146,3 +146,30 @@ def test_several_runs_make_one_table_of_what_differs(capsys):
     ]
     assert r"=b\_1" in Path("t.tex").read_text()
     assert archdsl("evaluate a =b_1 -o a/metrics.csv") == 1
+
+
+def test_data_that_has_moved_is_asked_for(trained_on, capsys):
+    before = evaluated(capsys, "run")
+    Path("pets").rename("moved")
+    for line in ("evaluate run", "train --resume run"):
+        assert archdsl(line) == 1
+        assert "name its new place with --data" in capsys.readouterr().err
+    assert evaluated(capsys, "run --data moved") == before
+
+
+def test_classes_are_matched_however_their_accents_are_stored(capsys):
+    write_folder(Path("linux"), ("\xe9lan", "fox"))
+    write_folder(Path("mac"), ("e\u0301lan", "fox"))
+    assert archdsl(f"{TRAIN} --data linux -o run") == 0
+    assert evaluated(capsys, "run --data mac") == pytest.approx(evaluated(capsys, "run"))
+
+
+def test_the_table_is_not_written_over_the_labels():
+    write_folder(Path("flat"))
+    for path in list(Path("flat").glob("*/*")):
+        path.rename(Path("flat", f"{path.parent.name}{path.name}"))
+    text = "".join(f"{path.name},{path.name[:3]}\n" for path in Path("flat").glob("*.png"))
+    Path("flat/pets.csv").write_text(text)
+    assert archdsl(f"{TRAIN} --data flat -o run") == 0
+    assert archdsl("evaluate run -o flat/pets.csv") == 1
+    assert Path("flat/pets.csv").read_text() == text

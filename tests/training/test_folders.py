@@ -104,3 +104,14 @@ def test_images_too_many_for_memory_give_the_same_run(monkeypatch):
     torch.testing.assert_close(
         *(Run(name).to_torch().state_dict() for name in ("kept", "streamed")), rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
+@pytest.mark.parametrize(("orientation", "size"), [(3, (4, 6)), (6, (6, 4))])
+def test_the_size_of_turned_photographs_is_their_upright_one(suffix, orientation, size):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    for name in ("cat", "dog"):
+        Path("pets", name).mkdir(parents=True)
+        Image.new("RGB", (6, 4)).save(f"pets/{name}/a{suffix}", exif=exif)
+    assert open_data("pets").size == size

@@ -211,3 +211,30 @@ def test_a_list_that_disagrees_with_the_folders_needs_a_choice():
     with pytest.raises(ArchError, match=r"(?s)disagree.*--data .*labels\.csv"):
         find_layout(root)
     assert read(f"{root}/labels.csv") == "a:cat b:dog c:cat |"
+
+
+BY_CLASS = "images/cat/a.jpg images/cat/c.jpg images/dog/b.jpg images/dog/d.jpg"
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        ({"meta/train.txt": "cat/a\ndog/b", "meta/test.txt": "cat/c\n"}, "a:cat b:dog | c:cat"),
+        ({"TestImages.txt": "cat/c.jpg\r\ndog/d.jpg\r\n"}, "a:cat b:dog | c:cat d:dog"),
+        ({"images/val.txt": "c.jpg", "train.txt": "a.jpg\nb.jpg\nc.jpg"}, "a:cat b:dog | c:cat"),
+        ({"test1.txt": "cat/c", "test2.txt": "dog/d"}, "a:cat b:dog c:cat d:dog |"),
+        ({"test.txt": "some note"}, "a:cat b:dog c:cat d:dog |"),
+    ],
+)
+def test_lists_of_names_split_class_folders(texts, expected):
+    assert read(make(BY_CLASS, texts)) == expected
+
+
+def test_an_accent_is_the_same_however_it_is_stored():
+    root = make("train/\xe9/a.png train/dog/b.jfif test/e\u0301/c.png test/dog/d.png")
+    assert read(root) == "a:\xe9 b:dog | c:\xe9 d:dog"
+
+
+def test_images_in_formats_that_are_not_read_are_counted():
+    (note,) = find_layout(make(f"{TRAIN} train/cat/c.HEIC train/dog/d.dcm train/Thumbs.db")).notes
+    assert note.startswith("not used: 2 images in a format that is not read")

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 from PIL import Image
 from support.training import archdsl, contents, pictures, write_folder
 
+from archdsl import load
 from archdsl.training import Run
 
 STORED = Path(__file__).parent / "stored"
@@ -34,6 +36,9 @@ def predicted(capsys, line):
 
 def test_folders_are_searched_and_every_format_agrees(run, capsys):
     Path("new/notes.txt").write_text("not an image")
+    Path("new/phone.heic").touch()
+    assert archdsl("predict run new") == 0
+    assert "not used: 1 image in a format that is not read" in capsys.readouterr().err
     rows = predicted(capsys, "run new pets/cat/0.png")
     assert [row["file"] for row in rows] == [
         *sorted(map(str, Path("new").rglob("*.png"))),
@@ -91,17 +96,16 @@ def test_refusals_name_the_cause_and_change_nothing(run, workplace, capsys):
 
 
 def from_onnx_alone(path, images):
-    """What someone with only the file, Pillow and ONNX Runtime would do."""
-    session = onnxruntime.InferenceSession(path)
-    notes = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
-    steps = notes["preprocessing"]
-    channels, rows, columns = steps["shape"]
-    mode = "L" if channels == 1 else "RGB"
-    opened = (Image.open(name).convert(mode).resize((columns, rows), 2) for name in images)
-    pixels = np.stack([np.atleast_3d(image) for image in opened]) / 255
-    inputs = ((pixels - steps["mean"]) / steps["std"]).transpose(0, 3, 1, 2).astype(np.float32)
-    best = torch.from_numpy(session.run(None, {"input": inputs})[0]).softmax(1).max(1)
-    return [notes["classes"][n] for n in best.indices], best.values.tolist()
+    """What the example in the manual gives, with only the file, Pillow and ONNX Runtime."""
+    manual = (Path(__file__).parents[2] / "docs/deploy.md").read_text("utf-8")
+    example = re.search(r"```py\n(.*?)```", manual, re.DOTALL)[1].replace("clothes.onnx", path)
+    classes, probabilities = [], []
+    for image in images:
+        exec(example.replace('"shoe.png"', repr(image)), names := {})
+        best = torch.from_numpy(names["scores"][0]).softmax(0).max(0)
+        classes.append(names["classes"][best.indices])
+        probabilities.append(best.values.item())
+    return classes, probabilities
 
 
 @pytest.mark.parametrize(
@@ -110,11 +114,31 @@ def from_onnx_alone(path, images):
 def test_onnx_runtime_agrees_with_predict_from_the_file_alone(run, source, capsys):
     shutil.copytree(STORED / "format1", "old")
     Image.open("pets/cat/0.png").resize((20, 20), 0).save("new/large.png")
+    Image.open("pets/cat/0.png").resize((99, 75), 0).save("new/photograph.jpg")
+    noise = np.random.default_rng(0).integers(0, 256, (8, 13, 2), np.uint8)
+    Image.fromarray(noise).save("new/wide_and_transparent.png")
     rows = predicted(capsys, "old new" if source == "old" else "run new")
     assert archdsl(f"compile {source} --to onnx -o net.onnx") == 0
     classes, probabilities = from_onnx_alone("net.onnx", [row["file"] for row in rows])
     assert classes == [row["class"] for row in rows]
     assert probabilities == pytest.approx([row["probability"] for row in rows], abs=2e-3)
+
+
+def test_a_run_of_deep_images_keeps_its_levels_at_another_size():
+    write_folder(Path("deep"), change=lambda pixels: pixels.astype(np.uint16) + 5000)
+    assert archdsl("train tiny.arch --data deep --epochs 1 -o run") == 0
+    assert archdsl("compile tiny.arch --set classes=2 --weights run -o net.onnx") == 0
+    notes = onnxruntime.InferenceSession("net.onnx").get_modelmeta().custom_metadata_map
+    steps, data = json.loads(notes["preprocessing"]), Run("run").settings.data
+    assert (steps["shape"], steps["mean"]) == ([3, 16, 16], [*data.mean] * 3)
+    assert steps["levels"] == {"integer": [*data.levels["integer"]]}
+
+
+def test_compile_says_that_there_are_averaged_weights_too(capsys):
+    state = load("tiny.arch").to_torch().state_dict()
+    torch.save({"state_dict": state, "state_dict_ema": state}, "last.pth")
+    assert archdsl("compile tiny.arch --weights last.pth -o net.onnx") == 0
+    assert "also in the checkpoint: state_dict_ema" in capsys.readouterr().err
 
 
 def test_a_run_compiles_to_its_own_source(run, capsys):

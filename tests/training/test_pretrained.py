@@ -101,3 +101,19 @@ def test_fine_tuning_resumes_to_the_same_bits_without_its_source(source):
 )
 def test_small_images_are_enlarged_but_not_past_the_specs_size(size, own, expected):
     assert image_size(size, own, None) == expected
+
+
+def test_a_new_classifier_replaces_a_projection_head(source, capsys):
+    body = {k: v for k, v in source.state_dict().items() if not k.startswith("head")}
+    width = source.head.linear1.in_features
+    head = torch.nn.Sequential(
+        torch.nn.Linear(width, 9), torch.nn.BatchNorm1d(9), torch.nn.Linear(9, 6)
+    )
+    query = body | head.state_dict(prefix="fc.")
+    state = {f"encoder_q.{k}": v for k, v in query.items()}
+    torch.save(state | {f"encoder_k.{k}": v + 1 for k, v in query.items()}, "moco.pth")
+    line = f"{TRAIN} --data pets --set input=3x8x8 --lr 0"
+    assert archdsl(f"{line} --weights moco.pth#encoder_q -o run") == 0
+    assert "unused: encoder_q.fc.0.weight" in capsys.readouterr().err
+    ours = Run("run").to_torch()
+    torch.testing.assert_close(*(list(m.body.parameters()) for m in (ours, source)))
