@@ -10,6 +10,7 @@ from archdsl.analysis.memory import Memory
 from archdsl.analysis.paths import Depth, whole_depth
 from archdsl.analysis.receptive import Field, Fields
 from archdsl.analysis.units import UNKNOWN, Unknown
+from archdsl.ir.allocation import collector_paused
 from archdsl.ir.graph import Graph, is_uncounted
 from archdsl.ir.shapes import Shape, Stride
 
@@ -52,6 +53,7 @@ class Summary(NamedTuple):
     totals: Totals
 
 
+@collector_paused()
 def summarise(graph: Graph, level: str = "stage") -> Summary:
     view = at_level(graph.root, level)
     depths, fields = Depth().walk(view, view.inputs[0]), Fields().walk(view, view.inputs[0])

@@ -83,6 +83,7 @@ _ORDER: dict[str, Callable[[Value, Value], Value]] = {
 }
 _ON_WHOLE_NUMBERS = _ORDER | {"==": operator.eq, "!=": operator.ne}
 _ON_WHOLE_NUMBERS |= {symbol: _ARITHMETIC[symbol] for symbol in "+-*"}
+OPERATORS = frozenset({*_ARITHMETIC, *_ON_WHOLE_NUMBERS})
 
 
 def equal(a: Value, b: Value) -> bool:

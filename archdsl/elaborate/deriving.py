@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 
 from archdsl.elaborate import arithmetic
 from archdsl.elaborate.values import NUMBERS, Bound, Native, Value, plain
-from archdsl.ir.derivation import Derivation, Derived, Written
+from archdsl.ir.derivation import Derivation, Derived
 
 SCALARS = (*NUMBERS, bool)
 _EXACT = (int, Fraction)
@@ -90,12 +90,3 @@ def as_argument(derivation: Derivation, name: str, value: Value) -> Value:
     if type(value) is tuple:
         return tuple([derivation.argument(*item) for item in items(name, plain(value))])
     return derivation.argument(name, value.value if type(value) is Derived else value)
-
-
-def written(express: Callable[[Value], Written], value: Value) -> Written | None:
-    """The expression of an option, or None if it is a constant."""
-    if type(value) is Derived:
-        return express(value)
-    if type(value) is tuple and Derived in map(type, value):
-        return tuple(map(express, value))  # type: ignore[arg-type]
-    return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from archdsl.diagnostics import Fault, did_you_mean
-from archdsl.elaborate.values import Arguments, Bound
+from archdsl.elaborate.values import Arguments, Bound, Value
 from archdsl.ir.shapes import Shape
 
 _NAMES = {
@@ -70,15 +70,25 @@ def argument_hint(name: str, known: Collection[str]) -> str | None:
     return _hint(name, known, _ARGUMENTS)
 
 
-def refuse_written_input_channels(bound: Bound, given: Arguments, shape: Shape) -> None:
-    """Catches `conv(3, 16, 3)`, `linear(512, 10)` and `bn(64)`, which would mean something else."""
+def suspect_arguments(bound: Bound, given: Arguments) -> list[Value]:
+    """Those without a keyword, if there are enough for one to be the input channels."""
     name = bound.callee.name
-    numbers = [
+    least = 3 if name.startswith("conv") else 2 if name == "linear" else 1
+    if len(bound.sites) < least or (least == 1 and "eps" not in given):
+        return []
+    unnamed = [
         given[option]
         for option, (node, _) in bound.sites.items()
-        if type(given[option]) is int
-        and not node.span.source.text.endswith(("= ", "="), 0, node.span.start)
+        if not node.span.source.text.endswith(("= ", "="), 0, node.span.start)
     ]
+    return unnamed if len(unnamed) >= least else []
+
+
+def refuse_written_input_channels(
+    name: str, unnamed: list[Value], given: Arguments, shape: Shape
+) -> None:
+    """Catches `conv(3, 16, 3)`, `linear(512, 10)` and `bn(64)`, which would mean something else."""
+    numbers = [value for value in unnamed if type(value) is int]
     if "eps" in given and type(given["eps"]) is int and given["eps"] in numbers:
         meant = numbers[:-1]
     elif not shape or not numbers or numbers[0] not in (shape.channels, 1, 3):

@@ -20,6 +20,7 @@ from archdsl.elaborate.sizes import OutOfSteps, size_hint
 from archdsl.elaborate.steps import Runner, complete, network_replacements, plain_data
 from archdsl.elaborate.values import Bound, Poisoned, Value, Written
 from archdsl.files import description
+from archdsl.ir.allocation import collector_paused
 from archdsl.ir.builder import UNKNOWN, BlockBuilder
 from archdsl.ir.graph import Block, Graph
 from archdsl.ir.prune import prune
@@ -57,7 +58,7 @@ def elaborate(
         )
     attempt = _Attempt(program, network, parse_settings(settings), Reporter(program.source))
     attempt.runner.line_shapes = line_shapes
-    with _deep_stack():
+    with _deep_stack(), collector_paused():
         result = attempt.run()
         diagnostics, faults = attempt.reporter.diagnostics, attempt.reporter.faults
         if hints and (hint := size_hint(faults, attempt.root.shapes[0], attempt.faults_on)):

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from fractions import Fraction
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from archdsl import limits
-from archdsl.diagnostics import Fault, Span, listed
+from archdsl.diagnostics import Fault, Source, Span, listed
 from archdsl.elaborate.binding import check_replacement, replaceable
 from archdsl.elaborate.built_in import IDENTITY, RESIDUAL
 from archdsl.elaborate.context import Context, Replacements
-from archdsl.elaborate.deriving import is_argument, items, pinned, written
+from archdsl.elaborate.deriving import is_argument, items, pinned
 from archdsl.elaborate.describing import describe, not_a_step, whole_hint
-from archdsl.elaborate.habits import refuse_written_input_channels
+from archdsl.elaborate.habits import refuse_written_input_channels, suspect_arguments
 from archdsl.elaborate.interface import Interface
+from archdsl.elaborate.replay import Pattern, Replay
 from archdsl.elaborate.reporting import Reporter, origins
 from archdsl.elaborate.residual import residual
 from archdsl.elaborate.statements import BodyRun
@@ -36,7 +38,7 @@ from archdsl.elaborate.values import (
     plain,
 )
 from archdsl.ir.builder import BlockBuilder
-from archdsl.ir.derivation import Derivation, Derived, Scalar
+from archdsl.ir.derivation import Derivation, Derived, Operand, Scalar
 from archdsl.ir.graph import Block
 from archdsl.ir.op import Op, OptionFault
 from archdsl.ir.shapes import Shape
@@ -44,15 +46,17 @@ from archdsl.syntax import tree
 
 _PLAIN_DATA = (bool, int, Fraction, float)
 _STEPS_FOR_A_TRIAL = 1000
-_MAY_VARY = (Derived, tuple)
+_MOST_PATTERNS = 4
+_DEEPEST_REPLAY = 3
 
 
 class Runner(Context):
     def __init__(self, reporter: Reporter) -> None:
         super().__init__(reporter)
         self.replaced: set[Callee] = set()
-        self._ops: dict[object, Op] = {}
         self._blocks: dict[Hashable, Block] = {}
+        self._patterns: dict[Hashable, list[Pattern]] = {}
+        self._replaying = 0
 
     def apply(
         self, value: Value, into: BlockBuilder, x: int, defaults: Defaults, span: Span
@@ -87,7 +91,9 @@ class Runner(Context):
             self.reporter.work(len(self.replacements) // 16)
             if any(callee is target for target, _, _ in self.replacements):
                 return self._replacement(bound, into, x, defaults, span)
-        arguments = complete(bound, defaults)
+        arguments = bound.arguments
+        if callee.required or callee in defaults.table:
+            arguments = complete(bound, defaults)
         if type(callee) is Primitive:
             return self._layer(callee, arguments, bound, into, x, defaults, span)
         if callee is RESIDUAL:
@@ -144,28 +150,28 @@ class Runner(Context):
             inputs, arguments = [self.apply(c, into, x, defaults, span) for c in chains], {}
         for name in kind.operands:
             inputs.append(self.apply(arguments[name], into, x, defaults, span))
-        options = []
-        if arguments:
-            express = into.derivation.express
-            for name, value in arguments.items():
-                if type(value) in _MAY_VARY and (expression := written(express, value)) is not None:
-                    options.append((name, expression))
-            if options:
-                options += [
-                    (name, expression)
-                    for name, followed in layer.followers
-                    for source, expression in options
-                    if source == followed and name not in arguments
-                ]
-                arguments = {name: plain(value) for name, value in arguments.items()}
-            if len(bound.sites) > 1 or (bound.sites and kind.category == "norm"):
-                refuse_written_input_channels(bound, arguments, into.shapes[x])
-        key = (kind, key_of(arguments))
-        if (op := self._ops.get(key)) is None:
-            try:
-                op = self._ops[key] = kind.of(arguments)
-            except OptionFault as fault:
-                raise _bad_option(fault, arguments[fault.option], bound) from None
+        if not arguments:
+            return into.add_layer(_op(layer, ()), tuple(inputs), span)[0]
+        options: list[tuple[str, Operand | tuple[Operand, ...]]] = []
+        given, express = dict(arguments), into.derivation.express
+        for name, value in arguments.items():
+            if type(value) is Derived:
+                options.append((name, express(value)))
+                given[name] = value.value
+            elif type(value) is tuple and Derived in map(type, value):
+                options.append((name, tuple(map(express, value))))
+                given[name] = plain(value)
+        for name, followed in layer.followers:
+            options += [(name, e) for n, e in options if n == followed and name not in given]
+        if unnamed := suspect_arguments(bound, given):
+            into.derivation.unrecorded = True
+            refuse_written_input_channels(kind.name, unnamed, given, into.shapes[x])
+        for name in kind.operands:
+            del given[name]
+        try:
+            op = _op(layer, key_of(given))
+        except OptionFault as fault:
+            raise _bad_option(fault, given[fault.option], bound) from None
         return into.add_layer(op, tuple(inputs), span, None, tuple(options))[0]
 
     def _block(
@@ -189,25 +195,70 @@ class Runner(Context):
             return result
         express, numbers, given = into.derivation.express, [], dict(arguments)
         for name, value in arguments.items():
-            if is_argument(value) and name in callee.parameters:
+            if type(value) is Derived and type(value.value) is int and name in callee.parameters:
+                given[name] = value.value
+                numbers.append((name, express(value)))
+            elif is_argument(value) and name in callee.parameters:
                 given[name] = plain(value)
                 numbers += [(item, express(number)) for item, number in items(name, value)]
-        key = (callee, key_of(given), into.shapes[x], defaults, self.replacements)
-        if (block := self._blocks.get(key)) is not None:
-            self.reporter.work(len(block.outputs) // 4)
+        call = _Call(
+            self.reporter.entry, callee, given, defaults, self.replacements, into.shapes[x]
+        )
+        if block := self._known(call):
             return into.add_block(block, (x,), span, arguments=tuple(numbers))
         self.reporter.enter("in the {} `{}`", (callee.noun, callee.name), span)
         inner = into.child(x, Derivation(into.shapes[x], into.derivation.level + 1))
         inner.derivation.given = tuple([name for name, _ in numbers])
-        block = self.build(
-            _Call(self, callee, given, bound, defaults, self.replacements, into.shapes[x]), inner
-        )
+        block = self.build(call, bound, inner)
         self.reporter.trace.pop()
         if not inner.borrows:
-            self._blocks[key] = block
+            self._blocks[call.key()] = block
+            patterns = self._patterns.setdefault(call.pattern(), [])
+            if (
+                len(patterns) < _MOST_PATTERNS
+                and self.line_shapes is None
+                and not self.reporter.diagnostics
+            ):
+                patterns.append(Pattern(block))
         return into.add_block(block, tuple(inner.inputs.values()), span, arguments=tuple(numbers))
 
-    def build(self, call: _Call, into: BlockBuilder) -> Block:
+    def _known(self, call: _Call) -> Block | None:
+        """The block, if an earlier call was equal or differed only in its numbers."""
+        key = call.key()
+        if block := self._blocks.get(key):
+            self.reporter.work(len(block.outputs) // 4)
+            return block
+        if not call.shape or self._replaying > _DEEPEST_REPLAY:
+            return None
+        for pattern in self._patterns.get(call.pattern(), ()):
+            if pattern.is_usable:
+                numbers = {name: call.arguments[name] for name in pattern.given}
+                self._replaying += 1
+                block = Replay(pattern, numbers, call.shape).block(call, self._like)
+                self._replaying -= 1
+                if block:
+                    self.reporter.work(pattern.cost)
+                    self._blocks[key] = block
+                    return block
+        return None
+
+    def _like(self, block: Block, numbers: Mapping[str, Scalar], shape: Shape) -> Block | None:
+        call = block.definition
+        assert isinstance(call, _Call)
+        if not numbers.keys() <= call.arguments.keys() or float in map(type, numbers.values()):
+            return None
+        return self._known(
+            _Call(
+                call.source,
+                call.callee,
+                {**call.arguments, **numbers},
+                call.in_force,
+                call.replacements,
+                shape,
+            )
+        )
+
+    def build(self, call: _Call, bound: Bound, into: BlockBuilder) -> Block:
         """Runs a block's body in a builder of its own."""
         for name, value in call.arguments.items():
             if type(value) is Tensor:
@@ -215,9 +266,7 @@ class Runner(Context):
                 into.derivation.tensor_names[place] = name
         around, self.evaluator.derivation = self.evaluator.derivation, into.derivation
         try:
-            run = self.call(
-                call.callee, call.arguments, call.bound, into, 0, call.in_force, is_argument
-            )
+            run = self.call(call.callee, call.arguments, bound, into, 0, call.in_force, is_argument)
         finally:
             self.evaluator.derivation = around
         return into.finish("block", call.callee.name, run.result, plain_data(run.scope), call)
@@ -252,20 +301,30 @@ class Runner(Context):
 class _Call(NamedTuple):
     """The definition of a block in the graph: what was called, on what, and with what in force."""
 
-    runner: Runner
+    source: Source
     callee: Written
     arguments: Arguments
-    bound: Bound
     in_force: Defaults
     replacements: Replacements
     shape: Shape
+
+    def key(self) -> Hashable:
+        return self.callee, key_of(self.arguments), self.shape, self.in_force, self.replacements
+
+    def pattern(self) -> Hashable:
+        """Equal for calls of one family that are given the same arguments."""
+        return (
+            self.family(),
+            *self.arguments,
+            *[v is True or v is False for v in self.arguments.values()],
+        )
 
     def family(self) -> Hashable:
         others: dict[str, Value] = {}
         for name, value in self.arguments.items():
             if type(value) is Tensor:
                 others[name] = None
-            elif not is_argument(value):
+            elif type(value) is not int and not is_argument(value):
                 others[name] = value
         kind = (type(self.shape), len(self.shape))
         return self.callee, key_of(others), self.in_force, self.replacements, kind
@@ -281,17 +340,25 @@ class _Call(NamedTuple):
         }
 
     def again(self, arguments: Mapping[str, Scalar], shape: Shape) -> Block | None:
-        runner = Runner(Reporter(self.runner.reporter.entry, _STEPS_FOR_A_TRIAL))
+        runner = Runner(Reporter(self.source, _STEPS_FOR_A_TRIAL))
         runner.replacements, given = self.replacements, {**self.arguments, **arguments}
         into = BlockBuilder(shape, derivation=Derivation(shape, limits.CALL_DEPTH))
         into.derivation.given = tuple(
             [item for n, v in given.items() if is_argument(v) for item, _ in items(n, v)]
         )
         try:
-            block = runner.build(self._replace(arguments=given, shape=shape), into)
+            block = runner.build(
+                self._replace(arguments=given, shape=shape), self.callee.bare, into
+            )
         except (Fault, Poisoned, RecursionError):
             return None
         return None if runner.reporter.diagnostics else block
+
+
+@lru_cache(maxsize=4096)
+def _op(layer: Primitive, key: tuple[Any, ...]) -> Op:
+    """`key` is that of its arguments, whose first half is their items."""
+    return layer.op.of(dict(key[: len(key) // 2]))
 
 
 def network_replacements(network: Callee, arguments: Arguments) -> list[tuple[Callee, Value]]:
@@ -320,13 +387,15 @@ def complete(bound: Bound, defaults: Defaults) -> Arguments:
 
 def plain_data(scope: Scope) -> dict[str, object]:
     """The numbers, flags and lists of them among the parameters that enclose a body's scope."""
-    names = (scope.parent or scope).names
-    return {
-        name: value
-        for name, value in zip(names, map(plain, names.values()), strict=True)
-        if type(value) in _PLAIN_DATA
-        or (type(value) is tuple and all(type(item) in _PLAIN_DATA for item in value))
-    }
+    data: dict[str, object] = {}
+    for name, value in (scope.parent or scope).names.items():
+        if type(value) is Derived:
+            data[name] = value.value
+        elif type(value) in _PLAIN_DATA:
+            data[name] = value
+        elif type(value) is tuple and all(type(item) in _PLAIN_DATA for item in plain(value)):
+            data[name] = plain(value)
+    return data
 
 
 def _bad_option(fault: OptionFault, value: Value, bound: Bound) -> Fault:

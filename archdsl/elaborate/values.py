@@ -214,7 +214,7 @@ def plain(value: Value) -> Value:
     return value
 
 
-def key_of(arguments: Arguments) -> Hashable:
+def key_of(arguments: Arguments) -> tuple[Hashable, ...]:
     """With the types, because Python takes `true`, 1 and an approximate 1 for equal."""
     if not arguments:
         return ()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from archdsl import limits
 from archdsl.diagnostics import Fault, LimitFault, Span
+from archdsl.ir.allocation import new
 from archdsl.ir.derivation import Applied, Called, Derivation, Derived, Entered, Operand, Written
 from archdsl.ir.graph import Block, BlockKind, Definition, Node, Role, Weights
 from archdsl.ir.op import Op
@@ -16,11 +17,9 @@ from archdsl.ir.unfold import open_all, unfold
 
 UNKNOWN = Shape()
 """The shape of a tensor after an error. What reads it is skipped, so errors do not cascade."""
-_new = tuple.__new__
-"""Makes a named tuple from all of its fields, in half the time that its class takes."""
 
 
-class _Rule(NamedTuple):
+class Rule(NamedTuple):
     """What an operation does with inputs of certain shapes. An identity has no `shapes`."""
 
     op: Op
@@ -32,7 +31,7 @@ class _Rule(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _rule(op: Op, inputs: tuple[Shape, ...]) -> _Rule:
+def rule_of(op: Op, inputs: tuple[Shape, ...]) -> Rule:
     op = op.fitted(*inputs)
     shapes = op.outputs(*inputs)
     for shape in shapes:
@@ -41,9 +40,9 @@ def _rule(op: Op, inputs: tuple[Shape, ...]) -> _Rule:
                 f"`{op.name}` gives {show(shape)}, past the limit of {limits.SIZE:,} a side"
             )
     if op.is_identity(*inputs):
-        return _Rule(op, (), 0, 0, (), 0)
+        return Rule(op, (), 0, 0, (), 0)
     costs = op.params(*inputs), op.macs(*inputs) or 0
-    return _Rule(op, shapes, *costs, op.step(*inputs), op.carrier(*inputs))
+    return Rule(op, shapes, *costs, op.step(*inputs), op.carrier(*inputs))
 
 
 class BlockBuilder:
@@ -143,6 +142,7 @@ class BlockBuilder:
         stride, marks = over(self.strides[tensor], self.strides[since]), self.marks
         if fold and stride.count((stride or (1,))[0]) == len(stride):
             return (self.derivation.stride(marks[tensor], marks[since], -1, (stride or (1,))[0]),)
+        self.derivation.unrecorded |= fold  # Sides that became equal would fold.
         derive = self.derivation.stride
         return tuple([derive(marks[tensor], marks[since], *side) for side in enumerate(stride)])
 
@@ -170,8 +170,8 @@ class BlockBuilder:
             shapes, sources = tuple([known[t] for t in inputs]), tuple([marks[t] for t in inputs])
         if not all(shapes):
             return (self.tensor(),)
-        op, results, params, macs, step, carrier = _rule(op, shapes)
-        entry = _new(Applied, (op, options, sources, shapes, len(results)))
+        op, results, params, macs, step, carrier = rule_of(op, shapes)
+        entry = new(Applied, (op, options, sources, shapes, len(results)))
         mark = self.derivation.record(entry, len(results))
         if not results:
             return inputs[:1]
@@ -188,7 +188,7 @@ class BlockBuilder:
                 stride if len(shape) == len(stride) + 1 > 2 else stride_on(shape, stride)
             )
         fields = (self._counted(op.name), op, inputs, outputs, params, macs, span)
-        self._append(_new(Node, (*fields, "", weights, None, mark)), 1)
+        self._append(new(Node, (*fields, "", weights, None, mark)), 1)
         return outputs
 
     def _share(self, weights: Weights, layout: object) -> None:
@@ -214,14 +214,14 @@ class BlockBuilder:
         """
         if weights:
             self._share(weights, _layout(block))
-        marks, mark = block.marks, -1
+        marks, mark = [block.marks[tensor] for tensor in block.outputs], -1
         if callee := block.derivation:
             if callee.captured:
                 express = self.derivation.express
                 arguments += tuple([(name, express(v)) for v, name in callee.captured.items()])
-            call = _new(Called, (callee, arguments, self.marks[inputs[0]]))
+            call = new(Called, (callee, arguments, self.marks[inputs[0]]))
             mark = self.derivation.record(call, len(marks))
-            marks = tuple(range(mark, mark + len(marks)))
+            marks = list(range(mark, mark + len(marks)))
         elif block.kind == "stage":
             mark = marks[0]
         base, inner = self.strides[inputs[0]], dict[int, int]()
@@ -232,7 +232,7 @@ class BlockBuilder:
         outputs = tuple([inner[tensor] for tensor in block.outputs])
         name = self._claim(name) if name else self._counted(block.name)
         fields = (name, block, inputs, outputs, block.params, block.macs, span, role, weights)
-        node = _new(Node, (*fields, None, mark))
+        node = new(Node, (*fields, None, mark))
         if block.kind == "group" and len(block.nodes) == 1 and not (block.labels or weights):
             node = self._collapsed(node, block, inner)
         if role == "label":
@@ -255,7 +255,7 @@ class BlockBuilder:
         tensors.update(zip(group.inputs, node.inputs, strict=True))
         inputs = tuple([tensors[tensor] for tensor in only.inputs])
         outputs = tuple([tensors[tensor] for tensor in only.outputs])
-        return _new(
+        return new(
             Node, (node.name, only.target, inputs, outputs, *only[4:7], node.role, *only[8:])
         )
 
@@ -267,7 +267,7 @@ class BlockBuilder:
             for t in dict.fromkeys(node.outputs)
         }
         outputs = tuple([tensors[tensor] for tensor in node.outputs])
-        node = _new(Node, (self._claim(name), node.target, node.outputs[:1], outputs, *node[4:]))
+        node = new(Node, (self._claim(name), node.target, node.outputs[:1], outputs, *node[4:]))
         self._append(node, 1 + node.target.size if isinstance(node.target, Block) else 1)
         return outputs[0]
 
@@ -320,12 +320,11 @@ class BlockBuilder:
             if len(self._names.union(unlabelled)) < len(self._names) + len(unlabelled):
                 self._rename()
         outputs = (result, *self.labels.values())
-        marks = tuple([self.marks[tensor] for tensor in outputs])
         own = not self.parent or self.derivation is not self.parent.derivation
         shapes, strides = tuple(self.shapes), tuple(self.strides)
         parts = (tuple(self.nodes), tuple(self.inputs), outputs, shapes, strides, self.labels)
         return Block(
-            kind, name, arguments, *parts, self.derivation if own else None, marks, definition
+            kind, name, arguments, *parts, self.derivation if own else None, self.marks, definition
         )
 
 

@@ -11,8 +11,10 @@ enters is 0, further inputs are -1, -2, …, and every unit of a stage counts on
 from __future__ import annotations
 
 from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
+from archdsl.ir.allocation import new
 from archdsl.ir.op import Op
 from archdsl.ir.shapes import Shape
 
@@ -42,6 +44,11 @@ class Expression(NamedTuple):
 Operand: TypeAlias = "Expression | Scalar | str"
 Written: TypeAlias = "Operand | tuple[Operand, ...]"
 """What an option or an argument was given: one number, or a list of them."""
+
+
+@lru_cache(maxsize=1024)
+def _argument(name: str) -> Expression:
+    return Expression("argument", (name,))
 
 
 class Derived:
@@ -135,7 +142,16 @@ class Derivation:
 
     __slots__ = (
         *("level", "shape", "values", "given", "captured", "axes", "entries"),
-        *("marks", "entered", "frozen", "tensor_names", "borrows", "_decisions"),
+        *(
+            "marks",
+            "entered",
+            "frozen",
+            "tensor_names",
+            "borrows",
+            "unrecorded",
+            "like",
+            "_decisions",
+        ),
     )
 
     def __init__(self, shape: Shape, level: int = 0) -> None:
@@ -153,11 +169,15 @@ class Derivation:
         self.tensor_names: dict[tuple[int, int], str] = {}
         """The parameters that hold tensors of enclosing blocks, by level and mark."""
         self.borrows = False
+        self.unrecorded = False
+        """Whether a check that is not among the entries might go another way for other numbers."""
+        self.like: Derivation | None = None
+        """An earlier one whose entries these are, but for their numbers."""
         self._decisions = 0
 
     def argument(self, name: str, value: Scalar) -> Derived:
         self.values[name] = value
-        return Derived(value, Expression("argument", (name,)), self.level)
+        return Derived(value, _argument(name), self.level)
 
     def derive(
         self, value: Scalar, operator: str, *operands: Derived | Operand
@@ -172,7 +192,7 @@ class Derivation:
             if type(part) is Expression:
                 size += part.size
             parts.append(part)
-        expression = Expression(operator, tuple(parts), size)
+        expression = new(Expression, (operator, tuple(parts), size))
         if size <= _LARGEST_EXPRESSION:
             return Derived(value, expression, self.level)
         self._note(Pinned(expression))
@@ -185,7 +205,7 @@ class Derivation:
         if number.level == self.level:
             return number.expression
         name = self.captured.get(number) or self._capture(number)
-        argument = Expression("argument", (name,))
+        argument = _argument(name)
         if type(number.value) is not float:
             return argument
         self._note(Pinned(argument))  # An argument is exact, and this is not.

@@ -101,7 +101,7 @@ class Block:
     numbers, booleans and lists that it was called with. `strides` are relative to the tensor
     that entered. `labels` maps labels to tensors, those of inner blocks as `outer.inner`.
 
-    A network and a called block have a `derivation`, in which their outputs have `marks`. A pruned
+    A network and a called block have a `derivation`, and `marks` names tensors there. A pruned
     block leaves those, and its `definition`, to the `draft` that it was cut from.
     """
 
@@ -123,7 +123,7 @@ class Block:
         strides: tuple[Stride, ...],
         labels: Mapping[str, int],
         derivation: Derivation | None,
-        marks: tuple[int, ...] = (),
+        marks: Sequence[int] = (),
         definition: Definition | None = None,
         draft: Block | None = None,
     ) -> None:

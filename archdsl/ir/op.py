@@ -71,6 +71,8 @@ class OptionFault(Fault):
 class _Frozen:
     """Annotated fields become validated, read-only options."""
 
+    __slots__ = ("__dict__", "_hash")
+    _hash: ClassVar[int]
     options: ClassVar[dict[str, Option]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -83,11 +85,14 @@ class _Frozen:
                 cls.options[name] = Option(kind, None if follows else default, follows)
 
     def __init__(self, **given: object) -> None:
+        values = vars(self)
         for name, (kind, default, follows) in self.options.items():
-            value = kind.convert(given.get(name, vars(self)[follows] if follows else default))
+            value = (
+                kind.convert(given[name]) if name in given else values.get(follows or "", default)
+            )
             if value is None:
                 raise OptionFault(name, kind.meaning)
-            vars(self)[name] = value
+            values[name] = value
 
     @classmethod
     def of(cls, given: Mapping[str, object]) -> Self:
@@ -111,7 +116,14 @@ class _Frozen:
         return type(other) is type(self) and vars(other) == vars(self)
 
     def __hash__(self) -> int:
-        return hash((type(self), *vars(self).values()))
+        try:
+            return self._hash
+        except AttributeError:
+            object.__setattr__(self, "_hash", hash((type(self), *vars(self).values())))
+            return self._hash
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"

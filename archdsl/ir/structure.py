@@ -60,7 +60,7 @@ def residuals(view: Block | Unfolded) -> list[Residual]:
     sums = [node for node in view.nodes if isinstance(node.target, Add) and len(node.inputs) == 2]
     if not sums:
         return []
-    forks, makers = _Forks(view), {t: node for node in view.nodes for t in node.outputs}
+    forks, makers = None, {t: n for n in view.nodes for t in n.outputs}
 
     def branch(tensor: int, fork: int) -> list[Node] | None:
         nodes = []
@@ -81,6 +81,13 @@ def residuals(view: Block | Unfolded) -> list[Residual]:
 
     found = []
     for node in sums:
+        if (marked := makers.get(node.inputs[1])) and marked.in_shortcut and not node.in_shortcut:
+            chain = [marked]
+            while (before := makers.get(chain[0].inputs[0])) and before.in_shortcut:
+                chain.insert(0, before)
+            found.append(Residual(node, chain[0].inputs[0], 1, tuple(chain)))
+            continue
+        forks = forks or _Forks(view)
         if (fork := forks.common(node.inputs)) < 0:
             continue
         branches = [branch(tensor, fork) for tensor in node.inputs]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from archdsl.ir.allocation import new
 from archdsl.ir.graph import Block, Node, Weights, shared_in
 from archdsl.ir.shapes import Shape, Stride, over, times
 
@@ -54,7 +55,7 @@ def unfold(
                 within,
                 mark,
             )
-            placed = tuple.__new__(Node, fields)
+            placed = new(Node, fields)
             shapes.extend([block.shapes[tensor] for tensor in outputs])
             strides.extend([times(base, block.strides[tensor]) for tensor in outputs])
             if isinstance(target, Block) and (

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from archdsl.backends.figure.marks import Drawing
 from archdsl.backends.figure.themes import THEMES
 from archdsl.diagnostics import ArchError, listed
+from archdsl.ir.allocation import collector_paused
 from archdsl.ir.graph import Graph
 
 FORMATS = ("svg", "png", "pdf", "dot", "html")
@@ -53,6 +54,7 @@ def format_of(path: str | os.PathLike[str] | None, format: str | None) -> str:
     return format or named or "svg"
 
 
+@collector_paused()
 def draw(
     graph: Graph,
     format: str = "svg",

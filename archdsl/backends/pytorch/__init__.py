@@ -11,6 +11,7 @@ from typing import NamedTuple
 from archdsl.backends.pytorch.classes import ClassWriter
 from archdsl.backends.pytorch.definitions import Definitions
 from archdsl.backends.pytorch.printing import WIDTH
+from archdsl.ir.allocation import collector_paused
 from archdsl.ir.graph import Graph
 from archdsl.ir.shapes import show
 
@@ -27,6 +28,7 @@ class Generated(NamedTuple):
     class_name: str
 
 
+@collector_paused()
 def generate(graph: Graph, plain: bool = False) -> Generated:
     file = Definitions()
     name = ClassWriter(graph, file).write()

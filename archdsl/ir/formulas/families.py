@@ -37,6 +37,7 @@ class Census:
         self.seconds: dict[int, Unit] = {}
         """By the identity of the stage."""
         self._keys: dict[Derivation, Hashable] = {}
+        self._numbers: dict[Hashable, int] = {}
         self._callees: dict[Derivation, dict[Derivation, None]] = {}
         self.shortcuts: dict[Derivation, None] = {}
         self._visit(root)
@@ -63,11 +64,13 @@ class Census:
         for entry in derivation.entries:
             if type(entry) is Staged and len(entry.units) == 1:
                 self._add_second(entry, callees)
-        flags = tuple([(n, type(v) is bool) for n, v in derivation.values.items()])
-        own = flags[: len(flags) - len(derivation.captured)]
-        self._keys[derivation] = (
-            (block.definition.family(), own) if block.definition else derivation
-        )
+        if derivation.like in self._keys:
+            self._keys[derivation] = self._keys[derivation.like]
+        else:
+            flags = tuple([(name, type(v) is bool) for name, v in derivation.values.items()])
+            own = flags[: len(flags) - len(derivation.captured)]
+            key = (block.definition.family(), own) if block.definition else derivation
+            self._keys[derivation] = self._numbers.setdefault(key, len(self._numbers))
         self.blocks[derivation] = block
 
     def _add_second(self, stage: Staged, callees: dict[Derivation, None]) -> None:

@@ -81,12 +81,21 @@ class Forms:
 
     def _work_out(self, family: Family) -> None:
         ways: dict[Hashable, list[tuple[Block, Derivation]]] = {}
+        keys: dict[Hashable, int] = {}
+        numbers: dict[Hashable, int] = {}
         for block in family.blocks:
             derivation, key = block.derivation, None
             assert derivation
             if len(family.blocks) > 1:
-                entries = self.key(Unit(derivation.entries, derivation.frozen))
-                key = (entries, block.marks, *[(type(e.shape), *e[1:]) for e in derivation.entered])
+                calls = [e.callee for e in derivation.entries if type(e) is Called]
+                like = (derivation.like or derivation, *[self._forms[c].interface for c in calls])
+                if (key := keys.get(like)) is None:
+                    entries = self.key(Unit(derivation.entries, derivation.frozen))
+                    results = [block.marks[tensor] for tensor in block.outputs]
+                    inputs = [(type(e.shape), *e[1:]) for e in derivation.entered]
+                    key = keys[like] = numbers.setdefault(
+                        (entries, *results, *inputs), len(numbers)
+                    )
             ways.setdefault(key, []).append((block, derivation))
         settle(
             family, [way[0][1] for way in ways.values()], lambda d: self._forms[d].interface.family

@@ -100,7 +100,7 @@ class Walk:
 
     def form(self) -> Form:
         parts = self.run(self._derivation.entries, 1)
-        outputs = [self.tensor(mark) for mark in self._block.marks]
+        outputs = [self.tensor(self._block.marks[tensor]) for tensor in self._block.outputs]
         facts = self.facts
         if len(facts.conditions) > _MOST_CONDITIONS:
             for condition in facts.conditions:
