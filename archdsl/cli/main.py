@@ -103,4 +103,5 @@ def run() -> None:
         if status:
             place = f": {error.filename}" if error.filename else ""
             show(ArchError(f"{error.strerror or error}{place}").diagnostics)
+    gc.freeze()  # Otherwise Python scans every object once more on its way out.
     sys.exit(status)

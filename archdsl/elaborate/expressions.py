@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,7 +9,7 @@ from archdsl.diagnostics import Fault, Span, listed
 from archdsl.elaborate import arithmetic, attributes, deriving
 from archdsl.elaborate.binding import name_arguments
 from archdsl.elaborate.describing import describe, expect, not_a_step
-from archdsl.elaborate.habits import name_hint
+from archdsl.elaborate.habits import unknown_name
 from archdsl.elaborate.reporting import Reporter, origins
 from archdsl.elaborate.values import (
     BRANCHES,
@@ -189,7 +188,7 @@ class Evaluator:
         """What a part that these arguments skip would give, if that is simple to tell."""
         if type(node) is tree.Literal:
             return node.value
-        if not _is_simple(node):
+        if not tree.is_simple(node):
             return None
         depth, self._trying = len(self.reporter.trace), self._trying + 1
         try:
@@ -228,7 +227,7 @@ class Evaluator:
     def _choice(self, node: tree.Choice, scope: Scope, defaults: Defaults) -> Value:
         flag = self.flag(node.condition, scope, defaults)
         arms = (node.then, node.otherwise) if plain(flag) else (node.otherwise, node.then)
-        if type(flag) is not Derived or not _is_simple(arms[0]):
+        if type(flag) is not Derived or not tree.is_simple(arms[0]):
             self.decide(flag)
             return self.value(arms[0], scope, defaults)
         value = self.value(arms[0], scope, defaults)
@@ -352,41 +351,13 @@ class Evaluator:
             elif default is not None:
                 value = self.value(default, scope, defaults)
                 scope.sites[name] = (default, scope)
-                free = type(default) is tree.Literal or _is_constant(default)
+                free = type(default) is tree.Literal or tree.is_constant(default)
             else:
                 continue
             if follows and free and follows(value):
                 value = deriving.as_argument(self.derivation, name, value)
             scope.names[name] = value
         return scope
-
-
-def _is_simple(node: tree.Expression) -> bool:
-    """Whether it is only names, numbers and operators, and so quick to work out."""
-    if type(node) is tree.Binary:
-        return _is_simple(node.left) and _is_simple(node.right)
-    if type(node) is tree.Unary:
-        return _is_simple(node.operand)
-    if type(node) is tree.Choice:
-        return all(map(_is_simple, node[1:]))
-    if type(node) is tree.Attribute:
-        return node.name.text != "stride" and _is_simple(node.owner)
-    return type(node) in (tree.Name, tree.Literal)
-
-
-def _is_constant(default: tree.Expression) -> bool:
-    """Whether a parameter's default is the same whatever the other parameters are."""
-    return not any(type(node) is tree.Name for node in tree.walk(default))
-
-
-def unknown_name(name: tree.Name, known: set[str]) -> Fault:
-    hint = name_hint(name.text, known)
-    text, start = name.span.source.text, name.span.start
-    if re.search(rf"(?<!\w)(let +{re.escape(name.text)}\b|{re.escape(name.text)} *:)", text):
-        hint = "a name is known only below its line, and only inside its own braces"
-    elif text.endswith(("// ", "//"), 0, start):
-        hint = "a comment starts with `#`"
-    return Fault(f"`{name.text}` is not defined", hint, name.span)
 
 
 def _last_two(scope: Scope) -> list[Scope]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 
 from archdsl.diagnostics import Fault, did_you_mean
 from archdsl.elaborate.values import Arguments, Bound, Value
 from archdsl.ir.shapes import Shape
+from archdsl.syntax import tree
 
 _NAMES = {
     "none": "None",
@@ -118,3 +120,13 @@ def _hint(name: str, known: Collection[str], table: dict[str, str]) -> str | Non
 
 def _folded(name: str) -> str:
     return name.lower().replace("_", "")
+
+
+def unknown_name(name: tree.Name, known: set[str]) -> Fault:
+    hint = name_hint(name.text, known)
+    text, start = name.span.source.text, name.span.start
+    if re.search(rf"(?<!\w)(let +{re.escape(name.text)}\b|{re.escape(name.text)} *:)", text):
+        hint = "a name is known only below its line, and only inside its own braces"
+    elif text.endswith(("// ", "//"), 0, start):
+        hint = "a comment starts with `#`"
+    return Fault(f"`{name.text}` is not defined", hint, name.span)

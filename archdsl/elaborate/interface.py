@@ -110,7 +110,7 @@ def missing_input(span: Span) -> Fault:
 
 def _checked(value: Value, site: Site) -> Shape:
     numbers = SHAPE.convert(value)
-    if numbers is None:
+    if not isinstance(numbers, tuple):
         raise Fault(
             f"an input must be {SHAPE.meaning}, but is {describe(value)}",
             "leave out the batch" if type(value) is tuple and len(value) == 4 else None,

@@ -8,7 +8,7 @@ from functools import lru_cache
 from archdsl import limits
 from archdsl.diagnostics import Diagnostic, Fault, Source
 from archdsl.elaborate.binding import check_argument
-from archdsl.elaborate.expressions import unknown_name
+from archdsl.elaborate.habits import unknown_name
 from archdsl.elaborate.program import Program
 from archdsl.elaborate.values import Bound
 from archdsl.syntax import tree

@@ -56,6 +56,7 @@ class Pattern:
 
 
 def _cost(entry: Entry) -> int:
+    parts: list[Value]
     if type(entry) is Applied or type(entry) is Called:
         parts = [part for _, part in entry[1]]
         parts += [item for part in parts if type(part) is tuple for item in part]

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable
 from fractions import Fraction
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any
 
 from archdsl import limits
 from archdsl.diagnostics import Fault, Source, Span, listed
 from archdsl.elaborate.binding import check_replacement, replaceable
 from archdsl.elaborate.built_in import IDENTITY, RESIDUAL
-from archdsl.elaborate.context import Context, Replacements
+from archdsl.elaborate.calls import BlockCall, Calls
+from archdsl.elaborate.context import Context
 from archdsl.elaborate.deriving import is_argument, items, pinned
 from archdsl.elaborate.describing import describe, not_a_step, whole_hint
 from archdsl.elaborate.habits import refuse_written_input_channels, suspect_arguments
 from archdsl.elaborate.interface import Interface
-from archdsl.elaborate.replay import Pattern, Replay
 from archdsl.elaborate.reporting import Reporter, origins
 from archdsl.elaborate.residual import residual
 from archdsl.elaborate.statements import BodyRun
@@ -38,25 +38,20 @@ from archdsl.elaborate.values import (
     plain,
 )
 from archdsl.ir.builder import BlockBuilder
-from archdsl.ir.derivation import Derivation, Derived, Operand, Scalar
+from archdsl.ir.derivation import Derivation, Derived, Operand
 from archdsl.ir.graph import Block
 from archdsl.ir.op import Op, OptionFault
-from archdsl.ir.shapes import Shape
 from archdsl.syntax import tree
 
 _PLAIN_DATA = (bool, int, Fraction, float)
 _STEPS_FOR_A_TRIAL = 1000
-_MOST_PATTERNS = 4
-_DEEPEST_REPLAY = 3
 
 
 class Runner(Context):
     def __init__(self, reporter: Reporter) -> None:
         super().__init__(reporter)
         self.replaced: set[Callee] = set()
-        self._blocks: dict[Hashable, Block] = {}
-        self._patterns: dict[Hashable, list[Pattern]] = {}
-        self._replaying = 0
+        self._calls, self._trial = Calls(reporter), partial(_trial, reporter.entry)
 
     def apply(
         self, value: Value, into: BlockBuilder, x: int, defaults: Defaults, span: Span
@@ -201,69 +196,27 @@ class Runner(Context):
             elif is_argument(value) and name in callee.parameters:
                 given[name] = plain(value)
                 numbers += [(item, express(number)) for item, number in items(name, value)]
-        call = _Call(
-            self.reporter.entry, callee, given, defaults, self.replacements, into.shapes[x]
-        )
-        if block := self._known(call):
+        call = BlockCall(callee, given, defaults, self.replacements, into.shapes[x], self._trial)
+        if block := self._calls.block(call):
             return into.add_block(block, (x,), span, arguments=tuple(numbers))
         self.reporter.enter("in the {} `{}`", (callee.noun, callee.name), span)
         inner = into.child(x, Derivation(into.shapes[x], into.derivation.level + 1))
-        inner.derivation.given = tuple([name for name, _ in numbers])
         block = self.build(call, bound, inner)
         self.reporter.trace.pop()
         if not inner.borrows:
-            self._blocks[call.key()] = block
-            patterns = self._patterns.setdefault(call.pattern(), [])
-            if (
-                len(patterns) < _MOST_PATTERNS
-                and self.line_shapes is None
-                and not self.reporter.diagnostics
-            ):
-                patterns.append(Pattern(block))
+            self._calls.keep(
+                call, block, self.line_shapes is None and not self.reporter.diagnostics
+            )
         return into.add_block(block, tuple(inner.inputs.values()), span, arguments=tuple(numbers))
 
-    def _known(self, call: _Call) -> Block | None:
-        """The block, if an earlier call was equal or differed only in its numbers."""
-        key = call.key()
-        if block := self._blocks.get(key):
-            self.reporter.work(len(block.outputs) // 4)
-            return block
-        if not call.shape or self._replaying > _DEEPEST_REPLAY:
-            return None
-        for pattern in self._patterns.get(call.pattern(), ()):
-            if pattern.is_usable:
-                numbers = {name: call.arguments[name] for name in pattern.given}
-                self._replaying += 1
-                block = Replay(pattern, numbers, call.shape).block(call, self._like)
-                self._replaying -= 1
-                if block:
-                    self.reporter.work(pattern.cost)
-                    self._blocks[key] = block
-                    return block
-        return None
-
-    def _like(self, block: Block, numbers: Mapping[str, Scalar], shape: Shape) -> Block | None:
-        call = block.definition
-        assert isinstance(call, _Call)
-        if not numbers.keys() <= call.arguments.keys() or float in map(type, numbers.values()):
-            return None
-        return self._known(
-            _Call(
-                call.source,
-                call.callee,
-                {**call.arguments, **numbers},
-                call.in_force,
-                call.replacements,
-                shape,
-            )
-        )
-
-    def build(self, call: _Call, bound: Bound, into: BlockBuilder) -> Block:
+    def build(self, call: BlockCall, bound: Bound, into: BlockBuilder) -> Block:
         """Runs a block's body in a builder of its own."""
         for name, value in call.arguments.items():
             if type(value) is Tensor:
                 place = (value.owner.derivation.level, value.owner.marks[value.number])
                 into.derivation.tensor_names[place] = name
+            elif name in call.callee.parameters and is_argument(value):
+                into.derivation.given += tuple([item for item, _ in items(name, value)])
         around, self.evaluator.derivation = self.evaluator.derivation, into.derivation
         try:
             run = self.call(call.callee, call.arguments, bound, into, 0, call.in_force, is_argument)
@@ -298,61 +251,16 @@ class Runner(Context):
         return run
 
 
-class _Call(NamedTuple):
-    """The definition of a block in the graph: what was called, on what, and with what in force."""
-
-    source: Source
-    callee: Written
-    arguments: Arguments
-    in_force: Defaults
-    replacements: Replacements
-    shape: Shape
-
-    def key(self) -> Hashable:
-        return self.callee, key_of(self.arguments), self.shape, self.in_force, self.replacements
-
-    def pattern(self) -> Hashable:
-        """Equal for calls of one family that are given the same arguments."""
-        return (
-            self.family(),
-            *self.arguments,
-            *[v is True or v is False for v in self.arguments.values()],
-        )
-
-    def family(self) -> Hashable:
-        others: dict[str, Value] = {}
-        for name, value in self.arguments.items():
-            if type(value) is Tensor:
-                others[name] = None
-            elif type(value) is not int and not is_argument(value):
-                others[name] = value
-        kind = (type(self.shape), len(self.shape))
-        return self.callee, key_of(others), self.in_force, self.replacements, kind
-
-    def traits(self) -> dict[str, str]:
-        return {n: v.callee.name for n, v in self.arguments.items() if type(v) is Bound}
-
-    def defaults(self) -> dict[str, Scalar]:
-        return {
-            name.text: default.value
-            for name, default in self.callee.syntax.parameters or ()
-            if type(default) is tree.Literal and not isinstance(default.value, str | tuple)
-        }
-
-    def again(self, arguments: Mapping[str, Scalar], shape: Shape) -> Block | None:
-        runner = Runner(Reporter(self.source, _STEPS_FOR_A_TRIAL))
-        runner.replacements, given = self.replacements, {**self.arguments, **arguments}
-        into = BlockBuilder(shape, derivation=Derivation(shape, limits.CALL_DEPTH))
-        into.derivation.given = tuple(
-            [item for n, v in given.items() if is_argument(v) for item, _ in items(n, v)]
-        )
-        try:
-            block = runner.build(
-                self._replace(arguments=given, shape=shape), self.callee.bare, into
-            )
-        except (Fault, Poisoned, RecursionError):
-            return None
-        return None if runner.reporter.diagnostics else block
+def _trial(source: Source, call: BlockCall) -> Block | None:
+    """The block for a call that the spec does not make, if it checks and is small."""
+    runner = Runner(Reporter(source, _STEPS_FOR_A_TRIAL))
+    runner.replacements = call.replacements
+    into = BlockBuilder(call.shape, derivation=Derivation(call.shape, limits.CALL_DEPTH))
+    try:
+        block = runner.build(call, call.callee.bare, into)
+    except (Fault, Poisoned, RecursionError):
+        return None
+    return None if runner.reporter.diagnostics else block
 
 
 @lru_cache(maxsize=4096)

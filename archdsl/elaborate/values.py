@@ -18,6 +18,11 @@ from archdsl.ir.op import Op
 from archdsl.syntax import tree
 
 Value: TypeAlias = Any
+"""A number, flag, string or `Derived`, a tuple of values, a `Bound`, `Chain`, `Body` or `Tensor`.
+
+The evaluator tells them apart by `type(value)`, which narrows no union for a type checker.
+`isinstance` would, but is slow for `Fraction` and takes a flag for a number.
+"""
 Arguments: TypeAlias = Mapping[str, Value]
 NUMBERS = (int, Fraction, float)
 BRANCHES = "branches"

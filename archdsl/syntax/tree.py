@@ -247,3 +247,21 @@ def declared_name(node: object) -> Name | None:
         case For() | Comprehension():
             return node.variable
     return None
+
+
+def is_simple(node: Expression) -> bool:
+    """Whether it is only names, numbers and operators, and so quick to work out."""
+    if type(node) is Binary:
+        return is_simple(node.left) and is_simple(node.right)
+    if type(node) is Unary:
+        return is_simple(node.operand)
+    if type(node) is Choice:
+        return all(map(is_simple, node[1:]))
+    if type(node) is Attribute:
+        return node.name.text != "stride" and is_simple(node.owner)
+    return type(node) in (Name, Literal)
+
+
+def is_constant(expression: Expression) -> bool:
+    """Whether it names nothing."""
+    return not any(type(node) is Name for node in walk(expression))

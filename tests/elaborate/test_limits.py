@@ -91,3 +91,56 @@ def test_calls_that_double_forty_times_can_be_passed_and_compared():
     ]
     text = net("keep(a40) -> keep(b40)\nif a40 == b39 { relu }", "\n".join(before + lets))
     assert len(archdsl.parse(text).graph) == 3
+
+
+def sized(body, before=""):
+    return f"{before}\nnetwork N(w = 2, v = 3) {{\ninput 1x4x4\n{body}\n}}"
+
+
+def lets(formula, count):
+    lines = [f"let a{i + 1} = {formula.replace('A', f'a{i}')}" for i in range(count)]
+    return "\n".join(["let a0 = w", *lines, f"conv(a{count}, 1)"])
+
+
+GROWING = {
+    "doubling lets": sized(lets("max(A, A + v - 3)", 200)),
+    "products of sums": sized(lets("(A + v) * (A - v + 3) // (A + v)", 100) + " -> relu"),
+    "a long sum": sized("conv(sum([w + k % v for k in range(3000)]) % 7 + 1, 1)"),
+    "doubling functions": sized(
+        "conv(f14(w), 1)",
+        "let f0(a) = ceil(a / 2)\n"
+        + "\n".join(f"let f{i + 1}(a) = max(f{i}(a), f{i}(a + 1) - 1)" for i in range(10))
+        + "\nlet f14(a) = f10(a)",
+    ),
+    "many decisions": sized("for k in range(3000) { if w * k < v { relu } }\nconv(w, 1)"),
+    "sizes that build on each other": sized(
+        "stage s: 300 x b(w)", "block b(n) { conv(max(input.channels, n, input.channels % 3), 1) }"
+    ),
+    "nested stages": sized(
+        "b12(w)",
+        "block b0(n) { conv(n, 1) }\n"
+        + "\n".join(f"block b{i + 1}(n) {{ stage s: 2 x b{i}(n) }}" for i in range(12)),
+    ),
+    "nested stages of one": sized(
+        "b20(w - 1)",
+        "block b0(n) { conv(n, 1) }\n"
+        + "\n".join(f"block b{i + 1}(n) {{ stage s: n x b{i}(n) }}" for i in range(20)),
+    ),
+    "nested bodies": sized(
+        "stage s: w x twice { " * 8 + "conv(v, 1)" + " }" * 8, "block twice(body) { body }"
+    ),
+    "every case of many flags": sized(
+        "stage s: 32 x b",
+        "block b(index = 0) {\n"
+        + "\n".join(f"if index // {2**i} % 2 == 1 {{ t{i}: tanh }}" for i in range(5))
+        + "\n}",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_expressions_that_could_grow_without_bound_give_a_short_module(name):
+    network = archdsl.parse(GROWING[name])
+    assert max(map(len, network.source().splitlines())) < 4000
+    assert network.draw().content
+    assert sum(weight.numel() for weight in network.to_torch().parameters()) == network.params

@@ -24,7 +24,7 @@ class Formulas:
 
     @cached_property
     def _forms(self) -> Forms:
-        return Forms(self._root)
+        return Forms(self._root, complete=False)
 
     def _part(self, block: Block, node: Node) -> tuple[Part | None, Mapping[str, Term]]:
         """The part for a node of the unfolded block, and what its variables are in the block's."""
@@ -74,6 +74,7 @@ class Instances:
     ) -> None:
         self.formulas, self._symbols = formulas, symbols
         self._blocks = [block for block in blocks if block and block.derivation]
+        self._columns: dict[Term, list[Term]] = {}
         self._known = len(self._blocks) == len(blocks)
 
     @cached_property
@@ -113,7 +114,9 @@ class Instances:
         return text if len(text) <= _LONGEST and "?" not in text else None
 
     def _column(self, term: Term) -> list[Term]:
-        return [f.substituted(term, values) for values in self._values]
+        if term not in self._columns:
+            self._columns[term] = [f.substituted(term, values) for values in self._values]
+        return self._columns[term]
 
     def _simplified(self, term: Term) -> Term:
         """Without the roundings, limits and choices that change nothing in any instance."""

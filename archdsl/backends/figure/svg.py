@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 from html import escape
 
 from archdsl.backends.figure.marks import (
@@ -39,6 +40,7 @@ def elements(drawing: Drawing, theme: Theme) -> str:
     return "\n".join([_element(mark, theme) for mark in flat_marks(drawing)])
 
 
+@lru_cache(maxsize=4096)
 def _n(number: float) -> str:
     return f"{number + 0.0:.1f}".removesuffix(".0")
 

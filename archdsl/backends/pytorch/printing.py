@@ -45,6 +45,8 @@ def replaced(code: Code, leaf: Callable[[Symbolic | Operand], Code]) -> Code:
 
 
 def literal(value: Data) -> str:
+    if type(value) is int or type(value) is bool:
+        return str(value)
     if isinstance(value, tuple):
         return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
     if isinstance(value, str):
@@ -73,6 +75,8 @@ def flat(code: Code) -> str:
     if isinstance(code, Text):
         if not code.parts:
             return code.template
+        if code.template == KEYWORD:
+            return f"{flat(code.parts[0])}={flat(code.parts[1])}"
         texts = []
         for part, after in zip(code.parts, code.template.split("{}")[1:], strict=True):
             tight = code.loose or after[:1] in (".", "[")

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from fractions import Fraction
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from itertools import product
 
@@ -16,13 +15,16 @@ from archdsl.ir.derivation import (
     Expression,
     Operand,
     Pinned,
+    Scalar,
     Staged,
     Unit,
 )
 from archdsl.ir.formulas.parts import Domain, Family, values_of
-from archdsl.ir.graph import Block
+from archdsl.ir.graph import Block, Definition
+from archdsl.ir.shapes import Shape
 
 _ROUNDING = frozenset({"floor", "ceil", "round", "//"})
+_MOST_TRIALS = 64
 
 
 class Census:
@@ -32,7 +34,7 @@ class Census:
     do not occur.
     """
 
-    def __init__(self, root: Block) -> None:
+    def __init__(self, root: Block, complete: bool) -> None:
         self.blocks: dict[Derivation, Block] = {}
         self.seconds: dict[int, Unit] = {}
         """By the identity of the stage."""
@@ -40,6 +42,7 @@ class Census:
         self._numbers: dict[Hashable, int] = {}
         self._callees: dict[Derivation, dict[Derivation, None]] = {}
         self.shortcuts: dict[Derivation, None] = {}
+        self._trials = _MOST_TRIALS * complete
         self._visit(root)
         self._add_shortcuts()
 
@@ -73,6 +76,12 @@ class Census:
             self._keys[derivation] = self._numbers.setdefault(key, len(self._numbers))
         self.blocks[derivation] = block
 
+    def _again(
+        self, definition: Definition, changed: Mapping[str, Scalar], shape: Shape
+    ) -> Block | None:
+        self._trials -= 1
+        return definition.again(changed, shape) if self._trials >= 0 else None
+
     def _add_second(self, stage: Staged, callees: dict[Derivation, None]) -> None:
         entries = stage.units[0].entries
         if len(entries) != 1 or not isinstance(call := entries[0], Called) or not stage.closed:
@@ -83,7 +92,7 @@ class Census:
             return
         if not block.definition or not changed.keys() <= call.callee.values.keys():
             return
-        second = block.definition.again(changed, block.shapes[block.outputs[0]])
+        second = self._again(block.definition, changed, block.shapes[block.outputs[0]])
         if second and second.derivation:
             self._visit(second)
             callees[second.derivation] = None
@@ -107,7 +116,7 @@ class Census:
                 if (unit, keeps) not in seen and (definition := self.blocks[like].definition):
                     stride = 1 if unit else like.values["stride"]
                     changed = {"channels": like.shape.channels * (2 - keeps), "stride": stride}
-                    if block := definition.again(changed, like.shape):
+                    if block := self._again(definition, changed, like.shape):
                         self._visit(block)
 
     def families(self) -> list[Family]:
@@ -230,7 +239,7 @@ def settle(
             }
         for axis in (*sample.axes, *[axis for e in sample.entered for axis in e.axes]):
             uses.use(axis or 0, 1)
-    columns: dict[str, set[bool | int | Fraction | float]] = {}
+    columns: dict[str, set[Scalar]] = {}
     given: set[str] = set()
     for block in family.blocks:
         assert block.derivation
@@ -258,7 +267,7 @@ def settle(
     fix_whole_lists(family, values_of(samples[0]))
 
 
-def fix_whole_lists(family: Family, values: dict[str, bool | int | Fraction | float]) -> None:
+def fix_whole_lists(family: Family, values: dict[str, Scalar]) -> None:
     """A list is an argument with all of its items, or with none."""
     loose = {name.partition("[")[0] for name in values if name not in family.fixed}
     for name in values:

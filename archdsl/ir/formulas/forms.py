@@ -29,11 +29,12 @@ from archdsl.ir.terms import free_in
 class Forms:
     """Works out a family's forms when one of them is first asked for."""
 
-    def __init__(self, root: Block) -> None:
+    def __init__(self, root: Block, complete: bool = True) -> None:
+        """Unless `complete`, it keeps to the cases that occur in this network."""
         draft = root.draft or root
         assert draft.derivation
         draft.derivation.frozen |= bool(root.shared)  # Its ties are written for these counts.
-        self._census = Census(draft)
+        self._census = Census(draft, complete)
         self._waiting = self._census.families()[::-1]
         self._by_name: dict[str, list[Family]] = {}
         for family in self._waiting:

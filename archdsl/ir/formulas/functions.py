@@ -270,9 +270,8 @@ def named(name: str, term: Term, least: int | None = None, kind: str = "let") ->
 
 def applied(name: str, body: Term, parameters: tuple[str, ...], *arguments: Term) -> Term:
     """A call of one of the spec's functions, whose `body` is in terms of its parameters."""
-    result = substituted(body, dict(zip(parameters, arguments, strict=True)))
-    if not free_in(result):
-        return result
+    if not any(map(free_in, arguments)):
+        return substituted(body, dict(zip(parameters, arguments, strict=True)))
     key = f"{name}[{key_of(body)}]({','.join(map(key_of, arguments))})"
     atom = Atom.of("call", arguments, is_whole(body), bounds_of(body), name, key, NAMED)
     atom.holds |= body.holds if isinstance(body, Sum) else 0
@@ -286,8 +285,7 @@ def item(name: str, rule: Term, count: Term, index: Term) -> Term:
         return substituted(rule, {PLACE: add(index, 1)})
     table = Atom.of("table", (rule, count), False, name=name)
     table.free -= {PLACE}
-    atom = Atom.of("item", (alone(table), index), is_whole(rule), bounds_of(rule))
-    return alone(atom)
+    return alone(Atom.of("item", (alone(table), index), is_whole(rule), bounds_of(rule)))
 
 
 def _again(atom: Atom, operands: list[Term]) -> Term:
@@ -325,6 +323,9 @@ def rebuilt(term: Sum, change: Callable[[Atom], Term | None]) -> Term:
         for atom, count in product:
             new = change(atom)
             new = alone(atom) if new is None else new
+            if count == 1:
+                part = multiply(new, part)
+                continue
             for _ in range(abs(count)):
                 part = multiply(new, part) if count > 0 else divide(part, new)
         result = add(result, part)
@@ -336,13 +337,19 @@ def _inside(atom: Atom, change: Callable[[Term], Term]) -> Term:
         return _again(atom, [change(operand) for operand in atom.operands])
     table = atom_of(atom.operands[0])
     assert table is not None
-    return item(table.name, *[change(part) for part in (*table.operands, atom.operands[1])])
+    rule, count, index = (change(part) for part in (*table.operands, atom.operands[1]))
+    if rule is table.operands[0] and count is table.operands[1] and isinstance(index, Sum):
+        return alone(Atom.of("item", (atom.operands[0], index), atom.whole, atom.bounds))
+    return item(table.name, rule, count, index)
 
 
 def substituted(term: Term, values: Mapping[str, Term]) -> Term:
     """The term with these in place of its variables, all at once."""
     if not isinstance(term, Sum) or term.free.isdisjoint(values):
         return term
+
+    if (only := atom_of(term)) and only.kind == "variable":
+        return values[only.name]
 
     def change(atom: Atom) -> Term | None:
         if atom.kind == "variable":

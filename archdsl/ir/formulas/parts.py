@@ -25,6 +25,8 @@ def values_of(derivation: Derivation) -> dict[str, Scalar]:
 
 
 def exact(value: Scalar) -> Term:
+    if type(value) is int:
+        return value
     return add(Fraction(str(value)) if isinstance(value, float) else value, 0)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from fractions import Fraction
 
 from archdsl.ir.derivation import Expression, Operand
@@ -15,6 +15,7 @@ from archdsl.ir.terms import (
     Sum,
     Term,
     as_fraction,
+    at_least,
     atom_of,
     atoms_in,
     free_in,
@@ -33,6 +34,16 @@ _COMPARISONS: dict[str, Callable[[Term, Term], Term]] = {
     "and": f.both,
     "or": f.either,
 }
+_PLAIN = frozenset({"+", "-", "*", "/", "<", ">", "!=", "round", "ceil", "floor", "min", "max"})
+
+
+def _apart_from(given: Container[object], operand: Operand) -> Hashable:
+    """A function's result, apart from what its parameters were given."""
+    if type(operand) is not Expression:
+        return operand
+    if operand.operator == "parameter" and operand.operands in given:
+        return operand.operands[0], None
+    return operand.operator, *[_apart_from(given, part) for part in operand.operands]
 
 
 def index_name(start: int) -> str:
@@ -53,12 +64,18 @@ class Translator:
         self.measured: set[int] = set()
         self._parameters: dict[tuple[Operand, ...], Term] = {}
         self._known: dict[int, Term] = {}
+        self._of_unit: set[int] = set()
+        """The known expressions that hold only for the present unit of a stage."""
+        self._passing = 0
+        self._bodies: dict[Hashable, Term] = {}
         self._names = True
         self._guarded = 0
 
     def forget(self) -> None:
         """To be called when an index or the tensors of a unit change."""
-        self._known = {}
+        for key in self._of_unit:
+            self._known.pop(key, None)
+        self._of_unit.clear()
 
     def unnamed(self, operand: Operand) -> Term:
         """The term without `let`s, which may rely on what it is about to check."""
@@ -74,11 +91,19 @@ class Translator:
         if operand.operator == "argument":
             return self.variables[operand.operands[0]]  # type: ignore[index]
         if (known := self._known.get(id(operand))) is None:
+            before = self._passing
             known = self._known[id(operand)] = self._translate(operand)
+            if self._passing != before:
+                self._of_unit.add(id(operand))
+        elif id(operand) in self._of_unit:
+            self._passing += 1
         return known
 
     def _translate(self, expression: Expression) -> Term:
         operator, operands, _ = expression
+        self._passing += operator in ("index", "axis", "stride")
+        if operator in _PLAIN:
+            return self._apply(operator, [self.term(operand) for operand in operands])
         match operator, operands:
             case "index", (int(start),):
                 return self.variables[index_name(start)]
@@ -137,8 +162,12 @@ class Translator:
     def _apply(self, operator: str, terms: list[Term]) -> Term:
         if operator in _COMPARISONS:
             return _COMPARISONS[operator](*terms)
-        if operator in ("/", "//", "%") and type(terms[1]) is Sum and not self._guarded:
-            self.facts.assume(f.negated(f.equal(terms[1], 0)), found=False)
+        if operator in ("/", "//", "%") and type(terms[1]) is Sum and not at_least(terms[1], 1):
+            self._passing += 1
+            if not self._guarded:
+                self.facts.assume(f.negated(f.equal(terms[1], 0)), found=False)
+        if operator in ("+", "-", "*", "/"):
+            return f.arithmetic(operator, *terms)
         match operator, terms:
             case "//" | "%", _ if any(holds(term, APPROXIMATE) for term in terms):
                 return f.opaque(self.facts.fresh(), terms, whole=False)
@@ -179,7 +208,9 @@ class Translator:
         names = tuple([f"${operands[0]}" for operands in given])
         before = self._parameters, self._known
         self._parameters, self._known = dict(zip(given, map(variable, names), strict=True)), {}
-        body = self._maybe(result)
+        key = (name, names, _apart_from(given, result))
+        if (body := self._bodies.get(key)) is None:
+            body = self._maybe(result)
         self._parameters, self._known = before
         simple = all(atom.kind in ("variable", "call") for atom in atoms_in(body))
         if (
@@ -188,4 +219,5 @@ class Translator:
             or any(holds(t, ~NAMED) for t in (body, *given.values()))
         ):
             return self.term(result)
+        self._bodies[key] = body
         return f.applied(name, body, names, *given.values())

@@ -32,6 +32,7 @@ from archdsl.ir.formulas.parts import (
     has_value,
     values_of,
 )
+from archdsl.ir.formulas.recurrence import Recurrence
 from archdsl.ir.formulas.translate import Translator, index_name
 from archdsl.ir.graph import Block
 from archdsl.ir.op import Op
@@ -41,19 +42,19 @@ from archdsl.ir.terms import (
     OPAQUE,
     Sum,
     Term,
-    add,
     at_least,
     free_in,
     holds,
     is_whole,
     multiply,
-    subtract,
     variable,
 )
 
 _LONGEST_TERM = 1500
 """In characters. A size with a longer formula counts as having none."""
 _MOST_CONDITIONS = 16
+_MOST_LOOPS = 2
+"""Inside one another in one block. Each is followed three times."""
 
 
 class Callees(Protocol):
@@ -323,7 +324,8 @@ class Walk:
         count, frozen = len(stage.units), self._derivation.frozen
         repeats = count if frozen else self._settled(self._terms.term(stage.repeats), count)
         first, tensor = self._unit(stage.units[0], start, self.tensor(stage.input), 0)
-        if repeats != 1 and stage.closed and not frozen and (second := self._callees.second(stage)):
+        loops = repeats != 1 and stage.closed and not frozen and self._depth < _MOST_LOOPS
+        if loops and (second := self._callees.second(stage)):
             key, distinct = self._callees.key, {id(unit): unit for unit in stage.units[2:]}
             if not distinct or {key(unit) for unit in distinct.values()} == {key(second)}:
                 before, whole = self.facts, self._whole(repeats, "repeats", 1)
@@ -348,48 +350,19 @@ class Walk:
 
         A trial on a tensor of unknown sizes shows what a unit does to each of them.
         """
-        facts, index = self.facts, variable(counter := f"#i{self._depth}", 1)
-        names = [
-            f"{'~' * (axis != first.kind.channel_dim - 1)}#{start}.{axis}"
-            for axis in range(len(first.axes))
-        ]
-        unknown = tuple([variable(name, 1) for name in names])
+        counter = f"#i{self._depth}"
+        facts, recurrence = self.facts, Recurrence(first, counter)
         self._terms.facts = facts.copy()
-        trial = self._unit(unit, start, first._replace(axes=unknown), index)[1]
-        if trial.kind is not first.kind or len(trial.axes) != len(names):
+        trial = self._unit(unit, start, recurrence.unknown, recurrence.index)[1]
+        if not (solution := recurrence.solve(trial, repeats, facts)):
             return None
-        own = {counter, *names, *[name.lstrip("~") for name in names]}
-        lost = [repeats, *first.axes, *first.stride, *trial.axes, *trial.stride]
-        lost = [variable(name) for term in lost for name in free_in(term) - own]
-        entering, last = [], []
-        for name, given, result, size in zip(names, first.axes, trial.axes, unknown, strict=True):
-            step = subtract(result, size)
-            if not step or f.substituted(result, {name: given}) == given:
-                entering.append(given)
-                last.append(given)
-            elif own.isdisjoint(free_in(step)):
-                entering.append(add(given, multiply(step, subtract(index, 1))))
-                last.append(add(given, multiply(step, subtract(repeats, 1))))
-            elif free_in(result) & own == {counter} and _at(result, counter, 0) == given:
-                entering.append(_at(result, counter, subtract(index, 1)))
-                last.append(_at(result, counter, subtract(repeats, 1)))
-            else:
-                entering.append(size)
-                last.append(f.opaque(facts.fresh(), lost))
         self._terms.facts = facts = facts.copy()
-        parts = self._unit(unit, start, first._replace(axes=tuple(entering)), index)[0]
-        decided = facts.pins.union(*map(free_in, facts.conditions))
+        parts = self._unit(unit, start, solution.entering, recurrence.index)[0]
         facts.needs.discard(counter)
-        if facts.contradicted or not own.isdisjoint(decided | facts.needs):
+        used = facts.pins.union(facts.needs, *map(free_in, facts.conditions))
+        if facts.contradicted or not recurrence.variables.isdisjoint(used):
             return None
-        stride = first.stride
-        if trial.stride != stride:
-            stride = tuple([f.opaque(facts.fresh(), lost, False) for _ in stride])
-        return parts, Tensor(first.kind, tuple(last), stride)
-
-
-def _at(term: Term, counter: str, index: Term) -> Term:
-    return f.substituted(term, {counter: index})
+        return parts, solution.last
 
 
 def _size(size: int, term: Term, facts: Facts) -> Any:
