@@ -178,6 +178,9 @@ class ClassWriter:
         result = ", ".join(["torch.Tensor"] * len(block.outputs))
         result = f"tuple[{result}]" if len(block.outputs) > 1 else result
         head = printing.statement(Call("forward", tuple(declared)), 1, "def ", f" -> {result}:")
+        if len(head[-1]) > printing.WIDTH:
+            items = [f"{INDENT * 2}torch.Tensor,"] * len(block.outputs)
+            head[-1:] = [f"{INDENT}) -> tuple[", *items, f"{INDENT}]:"]
         return head + Body(block, steps, inputs, names).lines
 
 

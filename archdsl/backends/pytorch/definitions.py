@@ -19,7 +19,7 @@ class _Definition(NamedTuple):
 class Definitions:
     def __init__(self) -> None:
         self._globals = {*GLOBALS, *helpers.names()}
-        self._names = Names(self._globals)
+        self._names = Names(frozenset(self._globals))
         self._classes: dict[tuple[str, str], str] = {}
         self._functions: dict[Atom, str] = {}
         self._written: dict[str, _Definition] = {}

@@ -44,7 +44,7 @@ def test_plain_source(name, golden):
 
 def test_every_file_needs_only_torch_and_passes_ruff(tmp_path):
     nets = {name: archdsl.load(name) for name in files.shipped_names()}
-    nets |= random_nets(40)
+    nets |= random_nets(40) | {"backbone": nets["mobilenet_v2"].backbone()}
     for name, net in nets.items():
         for plain in (False, True):
             source = net.source(plain)
