@@ -22,7 +22,7 @@ _DEEPEST_REPLAY = 3
 class BlockCall(NamedTuple):
     """What was called, on what, and with what in force. It is the `definition` of its block.
 
-    `trial` builds a call outside any elaboration.
+    `level` is how deep among blocks it is made, and `trial` builds a call outside any elaboration.
     """
 
     callee: Written
@@ -30,12 +30,13 @@ class BlockCall(NamedTuple):
     in_force: Defaults
     replacements: Replacements
     shape: Shape
+    level: int
     trial: Callable[[BlockCall], Block | None]
 
     def changed(self, numbers: Mapping[str, Scalar], shape: Shape) -> BlockCall:
         arguments = {**self.arguments, **numbers}
         return BlockCall(
-            self.callee, arguments, self.in_force, self.replacements, shape, self.trial
+            self.callee, arguments, self.in_force, self.replacements, shape, self.level, self.trial
         )
 
     def key(self) -> Hashable:

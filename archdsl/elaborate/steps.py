@@ -7,7 +7,6 @@ from fractions import Fraction
 from functools import lru_cache, partial
 from typing import Any
 
-from archdsl import limits
 from archdsl.diagnostics import Fault, Source, Span, listed
 from archdsl.elaborate.binding import check_replacement, replaceable
 from archdsl.elaborate.built_in import IDENTITY, RESIDUAL
@@ -196,11 +195,12 @@ class Runner(Context):
             elif is_argument(value) and name in callee.parameters:
                 given[name] = plain(value)
                 numbers += [(item, express(number)) for item, number in items(name, value)]
-        call = BlockCall(callee, given, defaults, self.replacements, into.shapes[x], self._trial)
+        shape, level = into.shapes[x], into.derivation.level + 1
+        call = BlockCall(callee, given, defaults, self.replacements, shape, level, self._trial)
         if block := self._calls.block(call):
             return into.add_block(block, (x,), span, arguments=tuple(numbers))
         self.reporter.enter("in the {} `{}`", (callee.noun, callee.name), span)
-        inner = into.child(x, Derivation(into.shapes[x], into.derivation.level + 1))
+        inner = into.child(x, Derivation(shape, level))
         block = self.build(call, bound, inner)
         self.reporter.trace.pop()
         if not inner.borrows:
@@ -255,7 +255,7 @@ def _trial(source: Source, call: BlockCall) -> Block | None:
     """The block for a call that the spec does not make, if it checks and is small."""
     runner = Runner(Reporter(source, _STEPS_FOR_A_TRIAL))
     runner.replacements = call.replacements
-    into = BlockBuilder(call.shape, derivation=Derivation(call.shape, limits.CALL_DEPTH))
+    into = BlockBuilder(call.shape, derivation=Derivation(call.shape, call.level))
     try:
         block = runner.build(call, call.callee.bare, into)
     except (Fault, Poisoned, RecursionError):

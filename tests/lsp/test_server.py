@@ -283,7 +283,7 @@ async def test_shapes_stay_above_an_error(edit, slip):
 @pytest.mark.parametrize(
     ("marked", "expected"),
     [
-        ("stem: co‸nv", ["conv(width, kernel, stride = 1", "A 2-D convolution"]),
+        ("stem: co‸nv", ["conv(width, kernel, stride = 1", "A convolution"]),
         ("= pair‸", ["block pair(width, stride = 1)\n", "Two convolutions,\nside by side."]),
         ("‸halve(", ["block halve(width)", "Halves the sides."]),
         ("bas‸ic", ["block basic(width"]),

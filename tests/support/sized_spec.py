@@ -40,6 +40,16 @@ block gate(ratio) {
 block skip(other) {
   add(conv(other.channels, 1) -> resize(other), other)
 }
+block picky(body, least) {
+  if input.channels >= least { body } else { tanh -> body }
+}
+block relay(body, least) {
+  picky(body, least)
+}
+block closing(width, index = 0) {
+  default conv(init = width / 10)
+  relay(conv(width + index % 2, 1), 5) -> unit(input.channels, shortcut = D)
+}
 block outer(width, inner = unit) {
   default conv(bias = width > 4)
   inner(width) -> inner(width + 1, shortcut = A)
@@ -98,6 +108,8 @@ def _statement(rng, name, labels):
         f"{name}: {rng.choice([f'outer({w})', f'levels({n}, {w})', f'fractal(s, {w})'])}",
         f"wrap({w}) {{ conv({other}, 1) -> wrap(conv({w}, 1) -> relu, k) }}",
         f"{name}: levels(1, {w})\n{name}.inner -> conv({name}.channels, 1)",
+        f"stage {name}: {n} x closing({w})",
+        f"{name}: closing({w}) -> closing({other}) -> levels(2, {w}) -> levels(n + 1, {other})",
         f"default conv(init = f)\nsqueeze_excite(ratio = {w})",
     ]
     if labels:

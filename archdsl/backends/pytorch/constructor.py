@@ -144,6 +144,8 @@ class Constructor:
         if len(chosen) == len(builders):
             return first
         test = self._cases.test(chosen, builders.keys() - chosen)
+        if test == 1:  # Where their cases overlap, any of them is right.
+            return first
         rest = self._either(
             [None if place in chosen else step for place, step in enumerate(column)]
         )

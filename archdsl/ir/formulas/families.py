@@ -247,23 +247,22 @@ def settle(
         for name, value in values_of(block.derivation).items():
             columns.setdefault(name, set()).add(value)
     is_network = bool(samples[0].axes)
+    lists: dict[str, set[Scalar]] = {}
     for name, column in columns.items():
+        lists.setdefault(name.partition("[")[0], set()).update(column)
+    whole = {name.partition("[")[0] for name in uses.whole}
+    for name, column in columns.items():
+        numbers = lists[name.partition("[")[0]]  # The items of a list have one domain.
         value, is_axis = next(iter(column)), "." in name and ".stride" not in name
         domain: Domain = "flag" if type(value) is bool else "real"
-        if (is_axis or name in uses.whole) and all(type(v) is int and v >= 0 for v in column):
-            domain = 1 if min(column) else 0
+        if (is_axis or name.partition("[")[0] in whole) and all(
+            type(v) is int and v >= 0 for v in numbers
+        ):
+            domain = 1 if min(numbers) else 0
         family.domains[name] = domain
         unused = name not in (uses.built if is_network else given) and not name.startswith(".")
         if len(column) == 1 and (unused or domain == "flag" or name in uses.pinned):
             family.fixed[name] = value
-    for name in columns:
-        if "[" in name:
-            items = {
-                d
-                for n, d in family.domains.items()
-                if n.partition("[")[0] == name.partition("[")[0]
-            }
-            family.domains[name] = "real" if "real" in items else 0 if 0 in items else 1
     fix_whole_lists(family, values_of(samples[0]))
 
 

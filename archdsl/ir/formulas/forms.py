@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from itertools import count
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import count, groupby
 
-from archdsl.ir.derivation import Applied, Called, Derivation, Entry, Scalar, Staged, Unit
+from archdsl.ir.derivation import Applied, Called, Decided, Derivation, Entry, Scalar, Staged, Unit
 from archdsl.ir.formulas import functions as f
 from archdsl.ir.formulas.families import Census, fix_whole_lists, settle
 from archdsl.ir.formulas.parts import (
@@ -110,10 +110,26 @@ class Forms:
             forms = list(dict.fromkeys(found.values()))
             if not _fix_more(family, forms):
                 break
-        _give_interfaces(family, forms)
+        _give_interfaces(family, forms, self._ranks(forms))
         self._forms |= found
+        sites: dict[Hashable, dict[Form, None]] = {}
         for derivation, form in found.items():
-            self._note_calls(form.parts, derivation.entries)
+            self._note_calls(form.parts, derivation.entries, (), sites)
+
+    def _ranks(self, forms: list[Form]) -> list[int]:
+        """Forms that decide alike but call other interfaces get different ranks.
+
+        No condition tells them apart, so one call must not stand for both.
+        """
+        kinds: dict[Hashable, dict[Hashable, int]] = {}
+        ranks = []
+        for form in forms:
+            assert form.block.derivation
+            decisions = tuple([e for e in form.block.derivation.entries if type(e) is Decided])
+            known = kinds.setdefault(decisions, {})
+            called = tuple([interface for interface, _ in groupby(_interfaces(form.parts))])
+            ranks.append(known.setdefault(called, len(known)))
+        return ranks
 
     def _follow(
         self, family: Family, way: list[tuple[Block, Derivation]]
@@ -131,21 +147,43 @@ class Forms:
             found.append((derivation, form))
         return found
 
-    def _note_calls(self, parts: Parts, entries: Sequence[Entry]) -> None:
+    def _note_calls(
+        self,
+        parts: Parts,
+        entries: Sequence[Entry],
+        path: tuple[int, ...],
+        sites: dict[Hashable, dict[Form, None]],
+    ) -> None:
+        """Calls at one place in the forms of a family share what they know of their callees."""
         calls = [entry for entry in entries if type(entry) is Called or type(entry) is Staged]
-        if not calls:
-            return
-        inner = [part for part in parts.values() if type(part) is not LayerPart]
-        for entry, part in zip(calls, inner, strict=True):
+        inner = [item for item in parts.items() if type(item[1]) is not LayerPart] if calls else []
+        for entry, (mark, part) in zip(calls, inner, strict=True):
             if isinstance(entry, Called) and isinstance(part, CallPart):
-                part.forms[self._forms[entry.callee]] = None
+                forms = sites.setdefault((part.interface, path, mark), part.forms)
+                forms[self._forms[entry.callee]] = None
+                if forms is not part.forms:
+                    parts[mark] = part._replace(forms=forms)
             elif isinstance(entry, Staged) and isinstance(part, StagePart):
                 units = entry.units
                 if len(units) == 1 and part.repeats is not None and (second := self.second(entry)):
                     units = [*units, second]
                 for place, unit in enumerate(units):
-                    if place < 2 or unit is not units[place - 1] or part.repeats is None:
-                        self._note_calls(part.unit(place), unit.entries)
+                    if (
+                        place < 2
+                        or unit is not units[place - 1]
+                        or part.unit(place) is not part.unit(place - 1)
+                    ):
+                        where = (*path, mark, place if part.repeats is None else -1 - bool(place))
+                        self._note_calls(part.unit(place), unit.entries, where, sites)
+
+
+def _interfaces(parts: Parts) -> Iterator[Interface]:
+    for part in parts.values():
+        if isinstance(part, CallPart):
+            yield part.interface
+        elif isinstance(part, StagePart):
+            for unit in part.units:
+                yield from _interfaces(unit)
 
 
 def _holds(form: Form, values: dict[str, Scalar]) -> bool:
@@ -170,10 +208,10 @@ def _fix_more(family: Family, forms: list[Form]) -> bool:
     return len(family.fixed) > before
 
 
-def _give_interfaces(family: Family, forms: list[Form]) -> None:
+def _give_interfaces(family: Family, forms: list[Form], ranks: list[int]) -> None:
     """The form with the most parts states the outputs, and others join it if they agree."""
     interfaces: dict[Hashable, list[Interface]] = {}
-    for form in sorted(forms, key=lambda form: -len(form.parts)):
+    for form, rank in sorted(zip(forms, ranks, strict=True), key=lambda pair: -len(pair[0].parts)):
         block, derivation = form.block, form.block.derivation
         assert derivation
         captured = [
@@ -182,7 +220,9 @@ def _give_interfaces(family: Family, forms: list[Form]) -> None:
         reads = [prune(block, (t,), False).inputs for t in block.outputs if len(block.inputs) > 1]
         ports = tuple([tuple(map(block.inputs.index, inputs)) for inputs in reads])
         outputs = tuple([block.outputs.index(tensor) for tensor in block.outputs])
-        alike = interfaces.setdefault((frozenset(captured), ports, outputs, len(block.inputs)), [])
+        alike = interfaces.setdefault(
+            (rank, frozenset(captured), ports, outputs, len(block.inputs)), []
+        )
         interface = next((i for i in alike[-8:] if _gives(form, i.outputs)), None)
         if interface is None:
             exported = [

@@ -213,6 +213,18 @@ def test_a_shortcut_takes_the_branch_that_no_instance_took():
     assert block_of(body, "b(16)")(8, 9).shortcut.conv1.out_channels == 9
 
 
+def test_instances_that_differ_only_inside_a_callee_each_get_their_class():
+    text = """block b(width) { residual(shortcut = B) { conv(width, 3) } }
+    network N(std = 0.5, n = 3) {
+      input 3x8x8
+      default conv(init = std)
+      stage s: n x b(8)
+    }"""
+    net = archdsl.parse(text)
+    assert try_arguments(net, class_of(net), {})
+    assert try_arguments(net, class_of(net), {"std": 0.1, "n": 2})
+
+
 def test_a_layer_that_was_left_out_is_not_left_out_for_other_arguments():
     body = "(width) { it: conv(4, 1) -> pad_channels(width) }"
     assert block_of(body, "b(5)")(3, 6)(torch.ones(1, 3, 2, 2)).shape[1] == 6
