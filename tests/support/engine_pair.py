@@ -7,6 +7,7 @@ from support.imitated_cuda import pretend_cuda
 from torch import nn
 
 import archdsl
+from archdsl.engine.kernels import pieces
 from archdsl.engine.kernels.cpu import native
 
 BLOCKS = """
@@ -61,6 +62,9 @@ network Mixed {
 
 PATHS = {
     "generated kernels": lambda patch: None,
+    "as for huge maps": lambda patch: [
+        patch.setattr(pieces, name, 2000) for name in ("MAPPED_BYTES", "PIECE_BYTES")
+    ],
     "no llvmlite": lambda patch: patch.setattr(native, "machine", lambda: None),
     "as on CUDA": pretend_cuda,
 }

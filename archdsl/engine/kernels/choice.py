@@ -15,7 +15,7 @@ from torch import Tensor
 
 from archdsl.capture import Value, substituted
 from archdsl.engine.graph import Node, Target, TorchCall
-from archdsl.engine.kernels import proof
+from archdsl.engine.kernels import pieces, proof
 from archdsl.engine.kernels.cpu import native
 from archdsl.engine.kernels.cpu.launch import ELEMENTS
 from archdsl.engine.kernels.cpu.norms import GeneratedNorm
@@ -137,6 +137,20 @@ def layer(
 
     proved = form == reference or _proved((form, grad), values, prove)
     return form if proved else _plainly(reference, _FAILED)
+
+
+def in_pieces(form: LayerForm, x: Value, out: Value) -> LayerForm:
+    """For the CPU, a form that never has torch allocate a huge map."""
+    sizes = [prod(value.shape) * out.dtype.itemsize for value in (out, x)]
+    if is_cuda(x.device) or form.layout is CONTIGUOUS or x.shape[0] == 1:
+        return form
+    pieces.keep_freed_memory()
+    splits = sizes[0] > pieces.MAPPED_BYTES, sizes[1] > pieces.MAPPED_BYTES and out.requires_grad
+    samples = max(1, x.shape[0] * pieces.PIECE_BYTES // max(sizes))
+    remark = form.remark
+    return (
+        pieces.InPieces(form.layout, form, samples, *splits, remark=remark) if any(splits) else form
+    )
 
 
 def _is_mostly_weights(x: Value, weight: Value) -> bool:

@@ -17,6 +17,7 @@ from archdsl import private_torch
 from archdsl.engine.kernels.maps import CHANNELS_LAST, CONTIGUOUS, laid_out
 
 aten = torch.ops.aten
+Pair = tuple[Tensor, Tensor]
 
 
 class NormSettings(NamedTuple):
@@ -93,6 +94,12 @@ class NormForm(Form):
         running = x.new_zeros(x.shape[1], dtype=torch.float32) if halved else None
         return torch.batch_norm_update_stats(_arranged(x, self.layout), running, running, 0.0)
 
+    def track(self, moments: Pair, running: Pair, shares: tuple[float, float, float]) -> None:
+        """Scales the running statistics by the first share, and adds the others of the moments."""
+        for kept, new, share in zip(running, moments, shares[1:], strict=True):
+            # Like torch's own update, this is no change to a tensor saved for backward.
+            kept.data.mul_(shares[0]).add_(new[: len(kept)], alpha=share)
+
     def forward(
         self, norm: NormSettings, x: Tensor, affine: Affine, skip: Tensor | None, spent: bool
     ) -> Tensor:
@@ -163,6 +170,9 @@ class LayerForm(Form):
         """The gradients of the input, the weight and the bias, where each is needed."""
         raise NotImplementedError
 
+    def reference(self) -> LayerForm:
+        return replace(self, layout=CONTIGUOUS)
+
 
 @dataclass(frozen=True)
 class Convolution(LayerForm):
@@ -229,7 +239,3 @@ class Pooling(LayerForm):
             return aten.avg_pool2d_backward.default(grad, x, *settings), None, None
         _, places = aten.max_pool2d_with_indices.default(x.detach(), *settings)
         return aten.max_pool2d_with_indices_backward.default(grad, x, *settings, places), None, None
-
-
-def reference_of(layer: LayerForm) -> LayerForm:
-    return replace(layer, layout=CONTIGUOUS)

@@ -21,7 +21,6 @@ from archdsl.engine.kernels.reference import (
     NormForm,
     NormSettings,
     plain_norm,
-    reference_of,
 )
 from archdsl.engine.operations.backward import is_ordinary
 
@@ -57,14 +56,9 @@ class Measure(Operation):
             mean, var = self.form.moments(x[:, len(known_mean) :])
             mean, var = torch.cat([known_mean, mean]), torch.cat([known_var, var])
         if running_mean is not None and running_var is not None:
-            pixels, true = x.numel() // x.shape[1], len(running_mean)
-            for running, new, factor in (
-                (running_mean, mean, 1.0),
-                (running_var, var, pixels / (pixels - 1)),
-            ):
-                # Like torch's own update, this is no change to a tensor saved for backward.
-                kept = running.data.mul_(1 - self.momentum)
-                kept.add_(new if true == len(new) else new[:true], alpha=self.momentum * factor)
+            pixels, new = x.numel() // x.shape[1], self.momentum
+            shares = 1 - new, new, new * pixels / (pixels - 1)
+            self.form.track((mean, var), (running_mean, running_var), shares)
         return mean, var
 
 
@@ -160,7 +154,7 @@ class Unit(Operation):
         needs_inner = needs[X] or needs[GAMMA] or needs[BETA]
         if self.layer:
             out = self._activate_again((x, *saved[GAMMA:SKIP], None), ordinary)
-            layer = self.layer if ordinary else reference_of(self.layer)
+            layer = self.layer if ordinary else self.layer.reference()
             wanted = needs_inner, needs[WEIGHT], needs[BIAS]
             inner, grads[WEIGHT], grads[BIAS] = layer.backward(
                 out.to(self.dtype), weight, grad, wanted
@@ -177,7 +171,9 @@ class Unit(Operation):
                 norm, x, Affine(*saved[GAMMA:SKIP]), out, grad, bool(self.layer), into
             )
             if norm.adds:
-                grads[SKIP] = summed.narrow(1, norm.start, norm.length)
+                # Not a view where it need not be, so that autograd can add to it in place.
+                is_whole = norm.length == summed.shape[1]
+                grads[SKIP] = summed if is_whole else summed.narrow(1, norm.start, norm.length)
         elif into is not None:
             grad = into.add_(grad)
         grads[X] = grad if total is None or into is not None else total + grad

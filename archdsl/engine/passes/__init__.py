@@ -3,7 +3,7 @@
 from archdsl.engine.graph import Graph, Target
 from archdsl.engine.passes.align import align_channels
 from archdsl.engine.passes.dense import share_dense_buffers
-from archdsl.engine.passes.forms import choose_forms
+from archdsl.engine.passes.forms import choose_forms, split_batches
 from archdsl.engine.passes.freeze import freeze_weights
 from archdsl.engine.passes.layout import insert_borders
 from archdsl.engine.passes.pool_first import pool_first
@@ -20,6 +20,7 @@ PASSES = (
     choose_forms,
     rebuild_sums,
     freeze_weights,
+    split_batches,
     insert_borders,
 )
 

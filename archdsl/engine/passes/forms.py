@@ -64,3 +64,13 @@ def _is_spent(graph: Graph, node: Node) -> bool:
         and readers == [node]
         and node.x not in graph.outputs
     )
+
+
+def split_batches(graph: Graph, target: Target) -> Graph:
+    """Comes after the weights are frozen, since it wraps whatever form a layer has by then."""
+    changes = {}
+    for node, unit in graph.each(Unit):
+        if unit.layer:
+            layer = choice.in_pieces(unit.layer, node.x, node.output)
+            changes[node] = [replace(node, operation=replace(unit, layer=layer))]
+    return graph.replacing(changes)

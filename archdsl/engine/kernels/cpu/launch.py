@@ -28,10 +28,10 @@ def launch(write: Callable[..., None], options: Hashable, x: Tensor, *others: Ar
     There a tensor is an Array, and a number is the name of its argument. A 4-D tensor must be
     channels-last, or some channels of one that is, and a 1-D tensor contiguous.
     """
-    batch, channels, height, width = x.shape
-    rows, threads = batch * height * width, torch.get_num_threads()
+    size, channels = x.numel(), x.shape[x.dim() > 1]
     # All or one: OpenMP ends and restarts its threads when a team changes size.
-    packed: list[float] = [rows, channels, threads if rows * channels > _VALUES_FOR_A_THREAD else 1]
+    threads = torch.get_num_threads() if size > _VALUES_FOR_A_THREAD else 1
+    packed: list[float] = [size // channels, channels, threads]
     key: list[object] = [write, options]
     for argument in (x, *others):
         if isinstance(argument, Tensor):

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from archdsl.engine.kernels.cpu.builder import Array, Builder, Lanes, Sum, Vector
-from archdsl.engine.kernels.cpu.launch import launch
+from archdsl.engine.kernels.cpu.launch import ELEMENTS, launch
 from archdsl.engine.kernels.maps import CHANNELS_LAST, as_rows, new_map
-from archdsl.engine.kernels.reference import Affine, NormForm, NormGrads, NormSettings
+from archdsl.engine.kernels.reference import Affine, NormForm, NormGrads, NormSettings, Pair
 
 _CENTRE, _SCALE, _SHIFT, _SLOPE, _OFFSET = range(5)
 
@@ -27,6 +27,12 @@ class GeneratedNorm(NormForm):
         var = torch.empty_like(mean)
         launch(_moments, None, as_rows(x), mean, var)
         return mean, var
+
+    def track(self, moments: Pair, running: Pair, shares: tuple[float, float, float]) -> None:
+        if all(kept.dtype in ELEMENTS for kept in running):
+            launch(_track, None, *moments, *running, *shares)
+        else:
+            super().track(moments, running, shares)
 
     def forward(
         self, norm: NormSettings, x: Tensor, affine: Affine, skip: Tensor | None, spent: bool
@@ -91,6 +97,15 @@ def _moments(k: Builder, _: None, x: Array, mean: Array, var: Array) -> None:
         spread = second - first * first
         mean[lanes] = x[lanes].to("double") + first
         var[lanes] = spread.unless(spread, "le", 0, to=0)
+
+
+def _track(
+    k: Builder, _: None, mean: Array, var: Array, kept_mean: Array, kept_var: Array, *shares: str
+) -> None:
+    for lanes in k.channels():
+        for kept, new, share in zip((kept_mean, kept_var), (mean, var), shares[1:], strict=True):
+            old = kept[lanes].to("double") * k.broadcast(shares[0])
+            kept[lanes] = new[lanes].to("double").times_plus(k.broadcast(share), old)
 
 
 def _prepare(
