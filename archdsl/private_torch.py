@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,8 @@ LIBRARY: str = _C.__file__
 """The shared library through which torch's OpenMP runtime can be found."""
 
 multiply_each: Callable[[list[Tensor], int], Any] = torch._foreach_mul
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""How often a tensor has been written to. One made in inference mode has no such count."""
 
 
 def members(module: nn.Module) -> tuple[Mapping[str, object], ...]:
@@ -71,11 +74,6 @@ def saves_tensors(step: object) -> bool:
     return (
         any(name.startswith("_raw_saved_") for name in dir(step)) if saved is None else bool(saved)
     )
-
-
-def version(x: Tensor) -> int:
-    """How often the tensor has been written to. A tensor made in inference mode does not count."""
-    return 0 if x.is_inference() else x._version
 
 
 def is_batched(x: Tensor) -> bool:

@@ -183,6 +183,16 @@ def test_autocast_gives_its_type_and_leaves_float32_alone(model, x, runs):
     assert len(runs) == 3
 
 
+def test_plans_for_several_sizes_share_the_weights_that_they_convert(model, monkeypatch):
+    plans, call = [], Plan.run
+    monkeypatch.setattr(Plan, "run", lambda plan, *a: plans.append(plan) or call(plan, *a))
+    fast = archdsl.optimize(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        fast(torch.randn(2, 3, 12, 12)), fast(torch.randn(2, 3, 16, 16))
+    first, second = ({id(x) for x in p.tensors if x.dtype is torch.bfloat16} for p in plans[-2:])
+    assert plans[-1] is not plans[-2] and first and first == second
+
+
 def test_an_optional_second_input():
     model = archdsl.load("capsnet_decoder", input=(1, 18, 18)).to_torch().eval()
     fast, x, label = archdsl.optimize(model), torch.randn(2, 1, 18, 18), torch.tensor([3, 7])

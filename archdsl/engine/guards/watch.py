@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import chain
-from operator import attrgetter, contains, getitem, is_
+from operator import attrgetter, contains, eq, getitem, is_
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,6 +23,23 @@ def _is_equal_constant(now: object, then: object) -> bool:
     return type(now) is type(then) and type(now) in SCALARS and repr(now) == repr(then)
 
 
+class _Readings:
+    """One property of many tensors, as it was."""
+
+    def __init__(self, read: Callable[[Tensor], object]) -> None:
+        self._read = read
+        self._tensors: list[Tensor] = []
+        self._values: list[object] = []
+
+    def add(self, x: Tensor) -> None:
+        self._tensors.append(x)
+        self._values.append(self._read(x))
+
+    def hold(self) -> bool:
+        # One at a time: a list of thousands of new tuples would set off the garbage collector.
+        return all(map(eq, map(self._read, self._tensors), self._values))
+
+
 class Watch:
     """Holds while nothing that was read has changed, but for the values in tensors.
 
@@ -33,9 +50,9 @@ class Watch:
     def __init__(self, root: nn.Module, frozen: bool) -> None:
         self._kind, self._frozen = type(root), frozen
         self.tensors: list[Tensor] = []
-        self._forms: list[object] = []
-        self._strides: list[object] = []
-        self._writes: list[tuple[int, int]] = []
+        self._forms, self._strides = _Readings(_form), _Readings(Tensor.stride)
+        self._versions = _Readings(private_torch.version)
+        self._addresses = _Readings(Tensor.data_ptr)
         self._objects: list[object] = []
         self._kinds: list[type] = []
         self._tables: list[Mapping[str, object]] = []
@@ -58,10 +75,11 @@ class Watch:
 
     def tensor(self, x: Tensor) -> None:
         self.tensors.append(x)
-        self._forms.append(_form(x))
-        self._strides.append(x.stride())
-        if self._frozen:
-            self._writes.append(_writes(x))
+        self._forms.add(x)
+        self._strides.add(x)
+        if self._frozen and not x.is_inference():  # Such a tensor is never taken for a constant.
+            self._versions.add(x)
+            self._addresses.add(x)
 
     def class_of(self, instance: object) -> None:
         self._objects.append(instance)
@@ -129,11 +147,10 @@ class Watch:
 
     def tensors_hold(self) -> bool:
         """Whether each tensor is where it was, with the shape and type that it had."""
-        return (
-            list(map(_form, self.tensors)) == self._forms
-            and list(map(Tensor.stride, self.tensors)) == self._strides
-            and (not self._frozen or list(map(_writes, self.tensors)) == self._writes)
-        )
+        return self._forms.hold() and self._strides.hold() and self._is_unwritten()
+
+    def _is_unwritten(self) -> bool:
+        return self._addresses.hold() and self._versions.hold()
 
     def holds(self, root: nn.Module) -> bool:
         try:
@@ -161,9 +178,4 @@ class Watch:
             replaced = any(type(then) not in SCALARS for _, then in self._changed_entries())
         except KeyError:
             return True
-        written = self._frozen and list(map(_writes, self.tensors)) != self._writes
-        return replaced or written or not self.containers_hold()
-
-
-def _writes(x: Tensor) -> tuple[int, int]:
-    return private_torch.version(x), x.data_ptr()
+        return replaced or not self._is_unwritten() or not self.containers_hold()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -18,6 +20,7 @@ from archdsl.engine.operations.widen import Widen
 
 _LARGEST_OFFSET = 8
 """In deviations. A norm that removes a larger mean would magnify the folded weights' rounding."""
+_MADE: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
 
 def freeze_weights(graph: Graph, target: Target) -> Graph:
@@ -47,13 +50,21 @@ def _tensor(value: Value | None) -> Tensor:
     return value.tensor
 
 
+def _shared(made: Tensor) -> Tensor:
+    """An equal tensor that a plan for another input has, so that sizes do not multiply weights."""
+    key = made.shape, made.stride(), made.dtype, made.device, float(made.float().sum())
+    other = _MADE.setdefault(key, made)
+    return other if other is made or torch.equal(other, made) else made
+
+
 def _evaluate_constants(graph: Graph) -> Graph:
     known: dict[Value, Value] = {}
     nodes = []
     for node in graph.nodes:
         node = node.reading(known)
         if isinstance(node.operation, Cast | Widen) and _are_constant(*node.inputs):
-            known[node.output] = constant(node.operation(_tensor(node.x)))
+            made = node.operation(source := _tensor(node.x))
+            known[node.output] = constant(made if made is source else _shared(made))
         else:
             nodes.append(node)
     return graph.having(nodes)
@@ -76,6 +87,6 @@ def _folded(node: Node, unit: Unit, after: Node) -> Node | None:
     if not ((mean * invstd).abs().max() <= _LARGEST_OFFSET and torch.isfinite(weight).all()):
         return None
     assert isinstance(unit.layer, Convolution)
-    operation = Folded(unit.layer, norm, weight, bias)
+    operation = Folded(unit.layer, norm, _shared(weight), bias)
     operation.by_cudnn = choice.cudnn_fuses(operation, node.x, after.output)
     return Node(operation, (node.x, after.inputs[SKIP]), after.outputs, True)
