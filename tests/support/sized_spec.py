@@ -50,6 +50,15 @@ block closing(width, index = 0) {
   default conv(init = width / 10)
   relay(conv(width + index % 2, 1), 5) -> unit(input.channels, shortcut = D)
 }
+block preact(width, stride = 1, rate = 0) {
+  let reshapes = stride != 1 or input.channels != width
+  if reshapes { bn -> relu }
+  residual(shortcut = conv(width, 1, stride = stride) if reshapes else identity) {
+    if not reshapes { bn -> relu }
+    conv(width, 3, stride = stride)
+    if rate != 0 { dropout(rate) }
+  }
+}
 block outer(width, inner = unit) {
   default conv(bias = width > 4)
   inner(width) -> inner(width + 1, shortcut = A)
@@ -91,6 +100,7 @@ def _statement(rng, name, labels):
         f"conv(s * s * ({w}), 1) -> pixel_shuffle(s) -> pixel_unshuffle(s) -> channel_shuffle(s)",
         f"stage {name}: {n} x unit({w}, {stride}, {shortcut}, {rng.choice(_CONDITIONS)})",
         f"stage {name}: {n} x inverted({w}, {rng.choice(['1', 's', 'f * 2'])}, {stride})",
+        f"stage {name}: {n} x preact({w}, {stride}, {rng.choice(['0', 'p', 'p / 2'])})",
         f"stage {name}: {n} x grow({w}, k)",
         f"stage {name}: {n} x conv({w}, k, stride = 1) -> relu",
         f"stage {name}: {n} x dense {{ conv({w}, 1) }}",

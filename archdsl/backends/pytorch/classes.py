@@ -19,14 +19,16 @@ from archdsl.backends.pytorch.forward import Body, Statement
 from archdsl.backends.pytorch.names import MODULE_ATTRIBUTES, Names, camel_case
 from archdsl.backends.pytorch.printing import INDENT
 from archdsl.backends.pytorch.sharing import ties
-from archdsl.backends.pytorch.variants import Cases, Merged, Variant, merged
+from archdsl.backends.pytorch.variants import Merged, Variant, merged
 from archdsl.ir.code import Call, Code, Symbolic, Text, keyword
 from archdsl.ir.formulas import functions as f
 from archdsl.ir.formulas.forms import Forms
 from archdsl.ir.formulas.parts import CallPart, Form, Interface
 from archdsl.ir.graph import Block, Graph
 from archdsl.ir.prune import prune
-from archdsl.ir.terms import Term, free_in
+from archdsl.ir.terms import NAMED, Sum, Term, atom_of, free_in, holds
+
+_MOST_CHOICES = 3
 
 
 class _Class(NamedTuple):
@@ -35,10 +37,18 @@ class _Class(NamedTuple):
     condition: Term
 
 
+class _Kinds(NamedTuple):
+    """The forms of a block. Where it `is_empty`, its callers build an nn.Identity instead."""
+
+    classes: list[Merged]
+    empty: list[Merged]
+    is_empty: Term
+
+
 class ClassWriter:
     def __init__(self, graph: Graph, file: Definitions) -> None:
         self._graph, self._forms, self._file = graph, Forms(graph.root), file
-        self._merged: dict[tuple[Interface, tuple[int, ...]], dict[Form, Merged]] = {}
+        self._known: dict[tuple[Interface, tuple[int, ...]], _Kinds] = {}
         self._classes: dict[Merged, _Class] = {}
 
     def write(self) -> str:
@@ -46,7 +56,7 @@ class ClassWriter:
         graph, root, name = self._graph, self._graph.root, self._file.take(self._graph.name)
         assert root.derivation
         network = Merged(self._variant(self._forms.form(root.derivation), root))
-        constructor = Constructor(network, self._file, is_network=True)
+        constructor = Constructor(network, self._file)
         lines = constructor.lines([INDENT * 2 + line for line in ties(root)])
         optional = [each in graph.optional for each in graph.input_names]
         lines += self._forward(root, constructor.statements, graph.input_names[1:], optional)
@@ -65,65 +75,54 @@ class ClassWriter:
             conditions |= dict.fromkeys(form.as_it_is(), "")
         return Variant(form, block, statements, conditions)
 
-    def _variants(self, interface: Interface, block: Block) -> dict[Form, Merged]:
-        """For each form of a block that is cut down like this one, those that share its class."""
+    def _kinds(self, interface: Interface, block: Block) -> _Kinds:
+        """Of the forms of a block that is cut down like this one."""
         draft = block.draft or block
         ports = tuple(map(draft.outputs.index, block.outputs))
-        if (interface, ports) not in self._merged:
+        if (interface, ports) not in self._known:
             variants = []
             for form in interface.forms:
                 wanted = tuple([form.block.outputs[port] for port in ports])
-                variants.append(
-                    self._variant(
-                        form, block if form.block is draft else prune(form.block, wanted, False)
-                    )
-                )
-            self._merged[interface, ports] = {
-                v.form: m for m in merged(variants) for v in m.variants
-            }
-        return self._merged[interface, ports]
+                cut = block if form.block is draft else prune(form.block, wanted, False)
+                variants.append(self._variant(form, cut))
+            every, passes = merged(variants), len(block.inputs) == len(block.outputs) == 1
+            empty = [each for each in every if passes and not each.columns]
+            is_empty = f.negated(f.every([f.negated(each.condition) for each in empty]))
+            classes = [each for each in every if each not in empty]
+            self._known[interface, ports] = _Kinds(classes, empty, is_empty)
+        return self._known[interface, ports]
 
     def instance(self, part: CallPart, block: Block, conditions: dict[Term, str]) -> Code:
-        homes = self._variants(part.interface, block)
-        every = list(dict.fromkeys(homes.values()))
-        empty = [m for m in every if not m.columns and len(block.inputs) == len(block.outputs) == 1]
-        wanted = [m for m in every if m not in empty and any(homes[x] is m for x in part.forms)]
-        is_empty = f.substituted(
-            f.negated(f.every([f.negated(_when_empty(m)) for m in empty])), part.arguments
-        )
+        kinds = self._kinds(part.interface, block)
+        is_empty = f.substituted(kinds.is_empty, part.arguments)
         if is_empty == 1:
             return IDENTITY
-        wanted = wanted or [m for m in every if m not in empty][:1]
-        if not wanted and not any("#" in name for name in free_in(is_empty)):
+        if not kinds.classes and not any("#" in name for name in free_in(is_empty)):
             conditions.update({is_empty: ""} if free_in(is_empty) else {})
             return IDENTITY
-        *others, last = [self._class(each, every) for each in wanted or empty]
+        *others, last = [self._class(each, kinds) for each in _candidates(kinds, part)]
         code = _call(last, part)
         for other in others[::-1]:
             test = f.substituted(other.condition, part.arguments)
-            if test != 0:
-                code = (
-                    _call(other, part)
-                    if test == 1
-                    else Text(printing.CHOICE, (_call(other, part), flag(test), code))
-                )
-        if is_empty == 0 or not wanted:
+            code = _choice(_call(other, part), test, code)
+        if not kinds.classes:
             return code
         if others:
-            return Text(printing.CHOICE, (IDENTITY, flag(is_empty), code))
-        return Text(printing.CHOICE, (code, flag(f.negated(is_empty)), IDENTITY))
+            return _choice(IDENTITY, is_empty, code)
+        return _choice(code, f.negated(is_empty), IDENTITY)
 
-    def _class(self, variants: Merged, siblings: list[Merged]) -> _Class:
-        """`siblings` are all the classes for its block. The first goes by the bare name."""
+    def _class(self, variants: Merged, kinds: _Kinds) -> _Class:
+        """The first of a block's classes goes by the bare name."""
         if variants not in self._classes:
             form, block = variants.variants[0][:2]
-            constructor = Constructor(variants, self._file)
+            known = f.negated(kinds.is_empty) if kinds.classes else 1
+            constructor = Constructor(variants, self._file, known)
             lines = constructor.lines()
             lines += self._forward(block, constructor.statements, _input_names(form, block))
             words = [block.name, *self._forms.distinction(form)]
             if len(block.name.partition("_")[0]) == 1 and self._forms.is_shortcut(form):
                 words.insert(0, "shortcut")
-            number = siblings.index(variants) + 1
+            number = (kinds.classes or kinds.empty).index(variants) + 1
             wanted = "".join(map(camel_case, words)) + str(number) * (number > 1)
             name = self._file.add_class(wanted, lines, constructor.uses)
             self._classes[variants] = _Class(name, constructor.parameters, constructor.condition)
@@ -148,7 +147,7 @@ class ClassWriter:
                 Text("self"),
                 *[Text(f"{a}: {k}") for a, k in zip(arguments, kinds, strict=True)],
             ]
-            lines += printing.statement(Call("__init__", tuple(declared)), 1, "def ", " -> None:")
+            lines += printing.statement(Call("__init__", tuple(declared)), 1, "def ", ":")
             lines.append(f"{INDENT * 2}super().__init__()")
             for (attribute, _), argument in zip(given, arguments, strict=True):
                 lines += printing.statement(Text(argument), 2, f"self.{attribute} = ")
@@ -184,11 +183,23 @@ class ClassWriter:
         return head + Body(block, steps, inputs, names).lines
 
 
-def _when_empty(variants: Merged) -> Term:
-    cases = Cases(
-        [v._replace(conditions=v.form.facts.essential(v.conditions)) for v in variants.variants]
-    )
-    return cases.test(range(len(variants.variants)), None)
+def _candidates(kinds: _Kinds, part: CallPart) -> list[Merged]:
+    """The classes that a call builds in this network, after others that a short test can choose."""
+    every = kinds.classes or kinds.empty
+    seen = [each for each in every if any(v.form in part.forms for v in each.variants)] or every[:1]
+    others = []
+    for each in every if len(every) <= _MOST_CHOICES else ():
+        if each not in seen:
+            terms = [each.condition, *[part.arguments.get(n, 0) for n in free_in(each.condition)]]
+            if not any(holds(term, NAMED) for term in terms):
+                others += [each] * (f.substituted(each.condition, part.arguments) != 0)
+    return [*others, *seen]
+
+
+def _choice(then: Code, test: Term, otherwise: Code) -> Code:
+    if isinstance(test, Sum):
+        return Text(printing.CHOICE, (then, flag(test), otherwise))
+    return then if test else otherwise
 
 
 def _input_names(form: Form, block: Block) -> list[str]:
@@ -200,10 +211,13 @@ def _input_names(form: Form, block: Block) -> list[str]:
 
 def _call(target: _Class, part: CallPart) -> Code:
     arguments: list[Code] = []
-    for name, variables, kind, default in target.parameters:
+    by_position = True
+    for parameter in target.parameters:
+        name, variables, kind, default = parameter
         terms = tuple([part.arguments.get(each, 1) for each in variables])
+        by_position &= default is None or atom_of(terms[0]) == name  # Not `rate=rate`.
         if terms != default:
             items = [Symbolic(name, term, kind) for term in terms]
-            value = listed(items) if variables[0].endswith("]") else items[0]
-            arguments.append(value if default is None else keyword(name, value))
+            value = listed(items) if parameter.is_list else items[0]
+            arguments.append(value if by_position else keyword(name, value))
     return Call(target.name, tuple(arguments))

@@ -7,19 +7,17 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from archdsl.backends.pytorch import printing
-from archdsl.backends.pytorch.arithmetic import Arithmetic
 from archdsl.backends.pytorch.definitions import Definitions
 from archdsl.backends.pytorch.forward import Statement
 from archdsl.backends.pytorch.names import MODULE_ATTRIBUTES, Names
 from archdsl.backends.pytorch.scope import Line, Scope, parameter_of
-from archdsl.backends.pytorch.variants import Cases, Merged, stretches
+from archdsl.backends.pytorch.variants import Cases, Merged, implies, stretches
 from archdsl.ir.code import Call, Code, Constant, Operand, Symbolic, Text, call, keyword
 from archdsl.ir.derivation import Scalar
 from archdsl.ir.formulas import functions as f
 from archdsl.ir.formulas.parts import Domain, exact, values_of
 from archdsl.ir.terms import Term
 
-_SHORT_CONDITION = 52
 _KINDS: dict[Domain, type] = {"flag": bool, "real": Fraction, 0: int, 1: int}
 
 
@@ -57,8 +55,6 @@ def with_attributes(
             lines.append((stored[part.term], part))
         return Text(f"self.{stored[part.term]}")
 
-    if step.attribute:
-        return step
     code = printing.replaced(step.code, leaf)
     if isinstance(code, Text) and "::{}" in code.template:  # As a formatter spaces a slice.
         pieces = code.template.split("{}")
@@ -75,12 +71,13 @@ def with_attributes(
 class Constructor:
     """`statements` are those of `forward`, and `condition` says which arguments the class takes."""
 
-    def __init__(self, merged: Merged, file: Definitions, is_network: bool = False) -> None:
-        self._merged, self._cases = merged, Cases(merged.variants)
+    def __init__(self, merged: Merged, file: Definitions, known: Term = 1) -> None:
+        """`known` holds wherever the file builds the class, which need not check it again."""
+        self._merged, self._cases = merged, Cases([v.conditions for v in merged.variants])
         form = merged.variants[0].form
         self._domains = form.interface.family.domains
         self.statements: list[Statement] = []
-        checks, self.condition = self._checks()
+        checks, self.condition = self._checks(known)
         body = [*checks, *self._assignments()]
         codes = [
             *[line.code for lines in body for line in lines],
@@ -89,18 +86,22 @@ class Constructor:
         self.uses = {function for code in codes for function in printing.functions(code)}
         """The global names that the class needs."""
         self._scope = Scope(body, self._domains, file, self.uses)
-        self.parameters = self._parameters(is_network)
+        self.parameters = self._parameters(form.block.kind == "network")
 
-    def _checks(self) -> tuple[list[list[Line]], Term]:
+    def _checks(self, known: Term) -> tuple[list[list[Line]], Term]:
         first, *others = variants = self._merged.variants
         common = {
-            c: m for c, m in first.conditions.items() if all(c in v.conditions for v in others)
+            condition: message
+            for condition, message in first.conditions.items()
+            if all(variant.meets(condition) for variant in others)
         }
         rest = self._cases.test(range(len(variants)), None, common) if others else 1
         checks = []
-        for condition, message in (*_joined(common), (rest, "")):
-            if condition != 1:
-                reason = Text('"this class needs {}"', (flag(condition),))
+        for condition, message in (*common.items(), (rest, "")):
+            if not implies(known, condition):
+                is_branch = condition == rest or condition in first.form.facts.branches
+                words = "has other layers unless" if is_branch else "needs"
+                reason = Text(f'"{first.block.name} {words} {{}}"', (flag(condition),))
                 error = call("ValueError", Constant("", message) if message else reason)
                 test = Line("if ", flag(f.negated(condition)), ":", certain=False)
                 checks.append([test, Line("raise ", error, depth=3, certain=False)])
@@ -119,7 +120,7 @@ class Constructor:
             assigned: list[tuple[str, Code]] = []
             known = dict(stored) if optional else stored
             for step, column in zip(firsts, stretch, strict=True):
-                step = with_attributes(step, attributes, known, assigned)
+                step = with_attributes(self._fed(step, column), attributes, known, assigned)
                 self.statements.append(step._replace(given=modules[0]) if optional else step)
                 if step.attribute:
                     assigned.append((step.attribute, self._either(column)))
@@ -133,6 +134,19 @@ class Constructor:
             absent = [Line(f"self.{name} = None", depth=3) for name in modules]
             result.append([Line("if ", flag(test), ":"), *inside, Line("else:"), *absent])
         return result
+
+    def _fed(self, step: Statement, column: Sequence[Statement | None]) -> Statement:
+        """The step, with a choice of its input if the variants give it different ones."""
+        reads = [each.inputs if each else step.inputs for each in column]
+        if len(set(reads)) == 1:
+            return step
+        late, early = max(reads), min(reads)
+        chosen = [place for place, inputs in enumerate(reads) if inputs == late]
+        test = self._cases.test(chosen, set(range(len(reads))) - set(chosen))
+        source = next((s.node.name for s in reversed(self.statements) if late[0] in s.outputs), "x")
+        choice = (Operand(0), Symbolic(f"{step.attribute}_reads_{source}", test, bool), Operand(1))
+        code = call(f"self.{step.attribute}", Text(printing.CHOICE, choice))
+        return step.on(late + early)._replace(code=code)
 
     def _either(self, column: Sequence[Statement | None]) -> Code:
         """The builder of a submodule, which may choose among those of the variants."""
@@ -194,7 +208,7 @@ class Constructor:
         if not body:
             return []
         declared = [Text("self"), *map(self._declaration, self.parameters)]
-        head = printing.statement(Call("__init__", tuple(declared)), 1, "def ", " -> None:")
+        head = printing.statement(Call("__init__", tuple(declared)), 1, "def ", ":")
         return [*head, f"{printing.INDENT * 2}super().__init__()", *body, ""]
 
     def _declaration(self, parameter: Parameter) -> Code:
@@ -241,21 +255,17 @@ class Constructor:
         return lines
 
 
-def _joined(conditions: dict[Term, str]) -> list[tuple[Term, str]]:
-    """Those with a message of their own come first. The others share lines while they are short."""
-    explained = [item for item in conditions.items() if item[1]]
-    plain: list[Term] = []
-    text = Arithmetic(lambda atom: atom.name.replace(".", "in_") or None, set()).flag
-    for condition in [condition for condition, message in conditions.items() if not message]:
-        if plain and len(text(both := f.both(plain[-1], condition)).text) <= _SHORT_CONDITION:
-            plain[-1] = both
-        else:
-            plain.append(condition)
-    return [*explained, *[(condition, "") for condition in plain]]
-
-
 def _assignment(attribute: str, code: Code) -> list[Line]:
-    """With `if` and `else` where it chooses among submodules."""
+    """With `if` and `else` where it chooses among submodules, and `for` where it repeats one."""
+    if isinstance(code, Call) and code.function == "nn.Sequential" and code.arguments:
+        *firsts, last = code.arguments
+        if isinstance(last, Text) and last.template == printing.UNPACKED_LIST:
+            unit, clause = last.parts
+            return [
+                Line(f"self.{attribute} = ", call(code.function, *firsts)),
+                Line("", clause, ":"),
+                Line("", call(f"self.{attribute}.append", unit), depth=3),
+            ]
     lines: list[Line] = []
     while isinstance(code, Text) and code.template == printing.CHOICE:
         then, test, code = code.parts

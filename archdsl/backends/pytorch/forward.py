@@ -37,22 +37,26 @@ class Statement(NamedTuple):
     def outputs(self) -> tuple[int, ...]:
         return self.node.outputs
 
+    def on(self, inputs: tuple[int, ...]) -> Statement:
+        return self._replace(node=self.node._replace(inputs=inputs))
 
-def _category(node: Node) -> str:
-    return node.target.category if isinstance(node.target, Op) else ""
+    @property
+    def category(self) -> str:
+        return self.node.target.category if isinstance(self.node.target, Op) else ""
 
 
-def _joins(last: Node, first: Node) -> bool:
+def _joins(step: Statement, following: Statement) -> bool:
     """Whether a step reads well inside the next, as the spec's own line or as a residual's tail."""
+    last, first = step.node, following.node
     if last.role == "shortcut":
         return True
     if last.role or first.role:
         return False
-    if (_category(last), _category(first)) == ("merge", "activation"):
+    if (step.category, following.category) == ("merge", "activation"):
         return True
     between = last.span.source.text[last.span.start : first.span.start]
     same_line = last.span.source is first.span.source and "\n" not in between
-    return same_line and _category(first) != "merge"
+    return same_line and following.category != "merge"
 
 
 class Body:
@@ -90,18 +94,11 @@ class Body:
             passed_on = (
                 following is not None and self._uses[first] == 1 and first in following.inputs
             )
-            nests = (
-                following
-                and passed_on
-                and len(step.outputs) == 1
-                and _joins(step.node, following.node)
-            )
-            around = (
-                following.code.template if following and isinstance(following.code, Text) else ""
-            )
-            if nests and len(printing.flat(code)) + len(around) <= _NESTED_WIDTH:
-                self._text[first] = code
-                continue
+            if following and passed_on and len(step.outputs) == 1 and _joins(step, following):
+                around = following.code.template if isinstance(following.code, Text) else ""
+                if len(printing.flat(code)) + len(around) <= _NESTED_WIDTH:
+                    self._text[first] = code
+                    continue
             targets = [self._target(step.node, t, passed_on and t == first) for t in step.outputs]
             self.lines += printing.statement(code, depth, f"{', '.join(targets)} = ")
 

@@ -17,7 +17,11 @@ _STRINGS_AND_COMMENTS = re.compile(r'"""[\s\S]*?"""|"(?:[^"\\\n]|\\.)*"|#.*')
 _GLOBAL_NAME = re.compile(r"(?<![.\w])[^\W\d]\w*\b(?!=[^=])")
 _DEFINITION = re.compile(r"^(?:@.*\n)?(?:def|class) (\w+).*\n(?:\n*[ )].*\n)*", re.MULTILINE)
 _IMPORTS = (
-    {"math": "import math", "Fraction": "from fractions import Fraction"},
+    {
+        "math": "import math",
+        "OrderedDict": "from collections import OrderedDict",
+        "Fraction": "from fractions import Fraction",
+    },
     {"torch": "import torch", "F": "import torch.nn.functional as F", "nn": "from torch import nn"},
 )
 

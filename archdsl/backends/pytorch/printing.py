@@ -126,11 +126,8 @@ def _lines(code: Code, depth: int, before: str, after: str, unusual: list[Code])
         return [f"{margin}{before}{code.template.partition('{')[0]}", *inside, f"{margin}]{after}"]
     if isinstance(code, Text) and code.template == CHOICE:
         unusual.append(code)
-        inside = [
-            line
-            for pair in zip(code.parts, ("", "if ", "else "), strict=True)
-            for line in inner(*pair)
-        ]
+        pairs = zip(code.parts, ("", "if ", "else "), strict=True)
+        inside = [line for pair in pairs for line in inner(*pair)]
         return [f"{margin}{before}(", *inside, f"{margin}){after}"]
     is_statement = before in ("if ", "elif ", "return ") or before.endswith(" = ")
     if is_statement and isinstance(code, Text) and len(operands := _operands(flat(code))) > 1:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from archdsl.backends.pytorch import printing
 from archdsl.backends.pytorch.arithmetic import Arithmetic, function_of
 from archdsl.backends.pytorch.definitions import Definitions
-from archdsl.ir.code import Code, Operand, Symbolic, Text
+from archdsl.ir.code import Code, Operand, Symbolic, Text, call, keyword
+from archdsl.ir.formulas.functions import ROUNDINGS
 from archdsl.ir.formulas.parts import Domain
-from archdsl.ir.terms import Atom, Sum, Term, atom_of, atoms_in
+from archdsl.ir.terms import Atom, Sum, Term, at_least, atom_of, atoms_in
 
 _TIMES_WRITTEN = {"let": 0, "size": 0, "table": 0, "checked": 0, "call": 2}
 """A part of this kind gets a name if it would otherwise be written more often than this."""
@@ -44,6 +45,7 @@ class Scope:
     ) -> None:
         self._statements, self._domains, self._names = statements, domains, file.locals()
         self._function, self.arithmetic = file.function, Arithmetic(self._name_of, uses)
+        self._globals = uses
         self.identifiers: dict[str, str] = {}
         """For each argument and loop variable."""
         self.variables: set[str] = set()
@@ -109,9 +111,13 @@ class Scope:
         return self._defined[atom]
 
     def _define(self, atom: Atom) -> None:
-        read = set(self._read)
-        if atom.kind == "table":
-            code: Code = Text(printing.LIST, tuple(map(Text, self.arithmetic.table(atom))))
+        read, inner = set(self._read), atom_of(atom.operands[0])
+        is_rounded = inner is not None and inner.kind in ROUNDINGS
+        checks = is_rounded and atom.kind in ("let", "checked") and atom.least == 1
+        if checks:
+            code: Code = Text(self.arithmetic.exact(atom.operands[0]).text)
+        elif atom.kind == "table":
+            code = Text(printing.LIST, tuple(map(Text, self.arithmetic.table(atom))))
         else:
             code = Text(self.arithmetic.definition(atom).text)
         self._read = read
@@ -126,6 +132,9 @@ class Scope:
         if isinstance(code, Text) and atom.whole and code.template.startswith(f"{name} + "):
             code, before = Text(code.template.removeprefix(f"{name} + ")), f"{name} += "
         self._pending += printing.statement(code, 2, before)
+        if checks and not at_least(atom.operands[0], 1):
+            self._globals.add("check_sizes")
+            self._pending += printing.statement(call("check_sizes", keyword(name, Text(name))), 2)
 
     def _wanted(self, atom: Atom) -> str:
         if atom.kind == "table":

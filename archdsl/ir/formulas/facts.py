@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -35,6 +35,8 @@ class Facts:
         self.conditions: dict[Term, str] = {}
         self.found: list[Term] = []
         """The conditions that operations asked for, as against those that the spec wrote."""
+        self.branches: set[Term] = set()
+        """The conditions without which the spec takes another way, and does not fail."""
         self.pins: set[str] = set()
         self.needs: set[str] = set()
         """The variables that its layers and calls take."""
@@ -42,16 +44,24 @@ class Facts:
         self.contradicted = False
         self._built_for, self._names = built_for, names
         self._equal: dict[str, Term] = {}
+        self._results: dict[Hashable, tuple[Term, ...]] = {}
 
     def copy(self) -> Facts:
         copy = Facts(self._built_for, self._names)
         copy.conditions, copy.found, copy.pins = {**self.conditions}, [*self.found], {*self.pins}
-        copy.needs, copy._equal = {*self.needs}, {**self._equal}
+        copy.branches, copy.needs, copy._equal = {*self.branches}, {*self.needs}, {**self._equal}
         return copy
 
     def fresh(self) -> str:
         """A name for an opaque term."""
         return str(next(self._names))
+
+    def apply(self, function: Callable[[Term, Term], Term], a: Term, b: Term) -> Term:
+        """Remembers its results, as an operation's rules repeat their sums for every side."""
+        key = function, id(a), id(b)
+        if key not in self._results:
+            self._results[key] = function(a, b), a, b  # Kept alive, so their ids stay theirs.
+        return self._results[key][0]
 
     def constants(self) -> dict[str, Term]:
         """The variables that the conditions hold to one value."""
@@ -127,9 +137,9 @@ def _arithmetic(
         else:
             return NotImplemented
         if swap:
-            value, term = on_values(value, self.value), on_terms(term, self.term)
+            value, term = on_values(value, self.value), self.facts.apply(on_terms, term, self.term)
         else:
-            value, term = on_values(self.value, value), on_terms(self.term, term)
+            value, term = on_values(self.value, value), self.facts.apply(on_terms, self.term, term)
         return Formula(value, term, self.facts) if type(term) is Sum else value
 
     return method
@@ -145,7 +155,8 @@ def _comparison(
         outcome = on_values(self.value, value)
         if self.facts.in_shape_rule and (self.term.holds & RUNTIME or holds(term, RUNTIME)):
             return outcome
-        flag = on_terms(self.term, Fraction(str(term)) if type(term) is float else term)
+        term = Fraction(str(term)) if type(term) is float else term
+        flag = self.facts.apply(on_terms, self.term, term)
         return Formula(outcome, flag, self.facts) if type(flag) is Sum else outcome
 
     return method

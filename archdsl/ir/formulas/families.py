@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from graphlib import CycleError, TopologicalSorter
 from itertools import product
 
@@ -25,13 +26,14 @@ from archdsl.ir.shapes import Shape
 
 _ROUNDING = frozenset({"floor", "ceil", "round", "//"})
 _MOST_TRIALS = 64
+_SOME_RATE = Fraction(1, 10)
 
 
 class Census:
     """Every block with a derivation, and a few more that other arguments would bring about.
 
-    Those are the second unit of a stage that has one, and a shortcut in the cases that
-    do not occur.
+    Those are the second unit of a stage that has one, a block with a rate turned on or off, and
+    a shortcut in the cases that do not occur.
     """
 
     def __init__(self, root: Block, complete: bool) -> None:
@@ -44,6 +46,7 @@ class Census:
         self.shortcuts: dict[Derivation, None] = {}
         self._trials = _MOST_TRIALS * complete
         self._visit(root)
+        self._add_rates()
         self._add_shortcuts()
 
     def _visit(self, block: Block) -> None:
@@ -101,6 +104,18 @@ class Census:
                 call = Called(second.derivation, tuple(arguments.items()), call.input)
                 self.seconds[id(stage)] = Unit([call], stage.units[0].result)
 
+    def _add_rates(self) -> None:
+        """A block that asks whether a rate is 0, with the other answer, if it keeps its weights."""
+        for derivation, block in list(self.blocks.items()):
+            if derivation.like or derivation.borrows or not block.definition:
+                continue
+            for name in _compared_with_zero(derivation.entries):
+                if name in derivation.given and 0 <= (rate := derivation.values[name]) < 1:
+                    changed = {name: 0 if rate else _SOME_RATE}
+                    other = self._again(block.definition, changed, derivation.shape)
+                    if other and other.params == block.params:
+                        self._visit(other)
+
     def _add_shortcuts(self) -> None:
         """Each kind of shortcut, widening and not, at a stride of 1 and at another that occurs."""
         cases: dict[Hashable, dict[tuple[bool, bool], Derivation]] = {}
@@ -150,12 +165,12 @@ class _Uses:
     def __init__(self, home: Callable[[Derivation], Family]) -> None:
         self.built: set[str] = set()
         """They reach a layer or a stage's count."""
-        self.whole: set[str] = set()
-        """They reach a whole number, and not only through a rounding."""
+        self.least: dict[str, int] = {}
+        """For those that reach a whole number without a rounding, 0 if that may leave them 0."""
         self.pinned: set[str] = set()
         self.counts: dict[Expression, int] = {}
         self._home = home
-        self._seen: set[tuple[int, bool]] = set()
+        self._seen: set[tuple[int, int | None]] = set()
 
     def scan(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
@@ -191,29 +206,38 @@ class _Uses:
         while least is not None and type(inner) is Expression and inner.operator == "let":
             self.counts.setdefault(inner, least)
             inner = inner.operands[1]
-        self._descend(operand, least is not None)
+        self._descend(operand, least)
 
-    def _descend(self, operand: Operand, whole: bool) -> None:
-        if type(operand) is not Expression or (id(operand), whole) in self._seen:
+    def _descend(self, operand: Operand, least: int | None) -> None:
+        if type(operand) is not Expression or (id(operand), least) in self._seen:
             return
-        self._seen.add((id(operand), whole))
+        self._seen.add((id(operand), least))
         operator, operands, _ = operand
         if operator == "argument":
-            self.built.update(_bare(operand))
-            self.whole.update(_bare(operand) if whole else ())
+            self.built.add(name := str(operands[0]))
+            if least is not None:
+                whole = name.partition("[")[0]  # The items of a list have one domain.
+                self.least[whole] = max(least, self.least.get(whole, 0))
         elif operator == "call":
-            self._descend(operands[1], whole)
+            self._descend(operands[1], least)
         elif operator == "item":
-            self._descend(operands[0], whole)
+            self._descend(operands[0], least)
         else:
-            whole &= operator not in _ROUNDING
+            least = None if operator in _ROUNDING else least and int(operator != "+")
             for place, part in enumerate(operands):
-                self._descend(part, whole and not (operator == "if" and not place))
+                self._descend(part, None if operator == "if" and not place else least)
 
 
 def _bare(operand: Operand) -> list[str]:
     is_argument = type(operand) is Expression and operand.operator == "argument"
     return [str(operand.operands[0])] if is_argument else []  # type: ignore[union-attr]
+
+
+def _compared_with_zero(entries: Sequence[Entry]) -> Iterator[str]:
+    for entry in entries:
+        if type(entry) is Decided and entry.condition.operator in ("==", "!=", ">"):
+            left, right = entry.condition.operands
+            yield from _bare(left) if type(right) is int and not right else ()
 
 
 def _arguments(operand: Operand) -> Iterator[str]:
@@ -250,15 +274,12 @@ def settle(
     lists: dict[str, set[Scalar]] = {}
     for name, column in columns.items():
         lists.setdefault(name.partition("[")[0], set()).update(column)
-    whole = {name.partition("[")[0] for name in uses.whole}
     for name, column in columns.items():
-        numbers = lists[name.partition("[")[0]]  # The items of a list have one domain.
-        value, is_axis = next(iter(column)), "." in name and ".stride" not in name
+        whole, value = name.partition("[")[0], next(iter(column))
+        least = 1 if "." in name and ".stride" not in name else uses.least.get(whole)
         domain: Domain = "flag" if type(value) is bool else "real"
-        if (is_axis or name.partition("[")[0] in whole) and all(
-            type(v) is int and v >= 0 for v in numbers
-        ):
-            domain = 1 if min(numbers) else 0
+        if least is not None and all(type(v) is int and v >= 0 for v in lists[whole]):
+            domain = 1 if least and min(lists[whole]) else 0
         family.domains[name] = domain
         unused = name not in (uses.built if is_network else given) and not name.startswith(".")
         if len(column) == 1 and (unused or domain == "flag" or name in uses.pinned):

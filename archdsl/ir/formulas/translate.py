@@ -24,7 +24,7 @@ from archdsl.ir.terms import (
     variable,
 )
 
-_COMPARISONS: dict[str, Callable[[Term, Term], Term]] = {
+COMPARISONS: dict[str, Callable[[Term, Term], Term]] = {
     "==": f.equal,
     "!=": lambda a, b: f.negated(f.equal(a, b)),
     "<": f.less,
@@ -160,8 +160,8 @@ class Translator:
         return term
 
     def _apply(self, operator: str, terms: list[Term]) -> Term:
-        if operator in _COMPARISONS:
-            return _COMPARISONS[operator](*terms)
+        if operator in COMPARISONS:
+            return COMPARISONS[operator](*terms)
         if operator in ("/", "//", "%") and type(terms[1]) is Sum and not at_least(terms[1], 1):
             self._passing += 1
             if not self._guarded:

@@ -33,7 +33,7 @@ from archdsl.ir.formulas.parts import (
     values_of,
 )
 from archdsl.ir.formulas.recurrence import Recurrence
-from archdsl.ir.formulas.translate import Translator, index_name
+from archdsl.ir.formulas.translate import COMPARISONS, Translator, index_name
 from archdsl.ir.graph import Block
 from archdsl.ir.op import Op
 from archdsl.ir.terms import (
@@ -50,6 +50,7 @@ from archdsl.ir.terms import (
     variable,
 )
 
+_RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _LONGEST_TERM = 1500
 """In characters. A size with a longer formula counts as having none."""
 _MOST_CONDITIONS = 16
@@ -166,7 +167,9 @@ class Walk:
             self.facts.pin(self._terms.term(entry.expression))
             return
         flag = (self._terms.unnamed if entry.message else self._terms.term)(entry.condition)
+        before = set(self.facts.conditions)
         self.facts.assume(flag if entry.outcome else f.negated(flag), entry.message, found=False)
+        self.facts.branches |= self.facts.conditions.keys() - before
 
     def _shortened(self, tensor: Tensor, name: bool) -> Tensor:
         """With `name`, channels that take more than a product to state get one."""
@@ -212,11 +215,9 @@ class Walk:
         if type(value) is int:
             term = self._whole(term, name, kind.bounds["ge"])
         elif type(value) is float and not (op.checks_rates or holds(term, APPROXIMATE)):
-            for relation, bound in kind.bounds.items():
-                less = f.less(term, bound) if relation in ("lt", "ge") else f.less(bound, term)
-                self.facts.assume(
-                    less if relation in ("lt", "gt") else f.negated(less), found=False
-                )
+            limits = [COMPARISONS[_RELATIONS[r]](term, bound) for r, bound in kind.bounds.items()]
+            message = f"{name} of {op.name} must be {kind.meaning}"
+            self.facts.assume(f.every(limits), message, found=False)
         return Formula(value, term, self.facts) if type(term) is Sum else value
 
     def _layer(self, entry: Applied) -> tuple[LayerPart, list[Tensor]]:

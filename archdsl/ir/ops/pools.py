@@ -12,6 +12,7 @@ from archdsl.ir.ops.windows import Sides, Sliding
 from archdsl.ir.options import Flag, Padding, PerSide
 from archdsl.ir.reach import Reach, Reads, scaled
 from archdsl.ir.shapes import Map, Shape, folded, is_unit, show, show_folded
+from archdsl.ir.sizes import surely
 
 _INDEX = 2
 """The float32 values that an int64 index is worth."""
@@ -53,10 +54,11 @@ class _Pool(Sliding):
         return f"{show(self.kernel)} {super().caption()}{stride}"
 
     def _built(self, kind: str, *arguments: Code) -> Code:
+        tiles = all(surely(s == k) for s, k in zip(self.stride, self.kernel, strict=True))
         return call(
             f"nn.{kind}Pool{len(self.kernel)}d",
             Constant("kernel_size", folded(self.kernel)),
-            option("stride", folded(self.stride)),
+            option("stride", None if tiles else folded(self.stride)),
             option("padding", folded(tuple([zeros // 2 for zeros in self.zeros()])), 0),
             option("ceil_mode", self.ceil, False),
             *arguments,

@@ -148,6 +148,10 @@ def test_shipped_specs_with_random_arguments(name):
         ("efficientnet_b0", {"width": 0.5, "depth": 1.2, "drop": 0.5}),
         ("convnext_tiny", {"width": 8, "blocks": (1, 1, 2, 1), "drop": 0.3}),
         ("unet", {"width": 4, "classes": 5}),
+        ("wrn28_10", {"k": 1, "depth": 16}),
+        ("wrn28_10", {"k": 2, "depth": 10, "dropout": 0.3}),
+        ("densenet121", {"growth": 4, "blocks": (1, 2, 1, 1), "dropout": 0.2}),
+        ("densenet40_k12", {"depth": 10, "dropout": 0.2}),
     ],
 )
 def test_the_arguments_that_people_change(name, arguments):
@@ -163,6 +167,7 @@ def test_defaults_are_the_values_after_variants_and_settings():
         "growth": 48,
         "compression": 0.5,
         "classes": 7,
+        "dropout": 0,
         "in_channels": 1,
     }
 
@@ -175,13 +180,15 @@ def test_an_argument_that_chooses_the_structure_is_not_offered():
     ("name", "arguments", "message"),
     [
         ("pyramidnet_a270", {"depth": 111}, "depth must be 6n \\+ 2"),
-        ("pyramidnet_a270", {"alpha": -9}, "channels >= in_channels"),
+        ("pyramidnet_a270", {"alpha": -9}, "pool_pad needs channels >= in_channels"),
         ("resnet18", {"classes": 0}, "classes must be whole and at least 1"),
         ("resnet18", {"blocks": (2, 2)}, "4 items"),
         ("resnet18", {"blocks": (2, 0, 2, 2)}, "blocks must be whole"),
         ("unet", {"width": 2.5}, "width must be whole"),
-        ("vgg11", {"dropout": 1}, "dropout < 1"),
-        ("wrn16_8", {"k": 1}, "stride != 1 or in_channels != width"),
+        ("vgg11", {"dropout": 1}, "at least 0 and below 1"),
+        ("densenet121", {"dropout": 1}, "at least 0 and below 1"),
+        ("densenet121", {"compression": 0.001}, "channels must be whole and at least 1: 0"),
+        ("regnet_y_800mf", {"se_ratio": 0}, "regnet_block has other layers unless se_ratio != 0"),
     ],
 )
 def test_what_the_class_cannot_build_is_refused(name, arguments, message):
@@ -213,6 +220,49 @@ def test_a_shortcut_takes_the_branch_that_no_instance_took():
     assert block_of(body, "b(16)")(8, 9).shortcut.conv1.out_channels == 9
 
 
+@pytest.mark.parametrize("name", ["resnet50", "resnet50d", "resnet20", "wrn16_8", "densenet121"])
+def test_a_class_does_not_repeat_the_test_that_chose_it(name):
+    assert "other layers" not in archdsl.load(name).source()
+
+
+@pytest.mark.parametrize(("k", "reads"), [(1, "input"), (2, "relu1")])
+def test_one_class_feeds_its_shortcut_as_the_spec_says(k, reads):
+    block = class_of(archdsl.load("wrn16_8"), "PreactBasic")(16, 16 * k)
+    x = torch.randn(2, 16, 4, 4)
+    tensors = {"input": x, "relu1": block.bn1(x).relu()}
+    body = block.conv2(block.bn2(block.conv1(tensors["relu1"])).relu())
+    torch.testing.assert_close(block(x), body + block.shortcut(tensors[reads]))
+
+
+def test_a_call_chooses_among_the_classes_of_its_block():
+    text = """block b(width, expansion) {
+      if expansion != 1 { conv(expansion * width, 1) }
+      conv(width, 3)
+    }
+    network N(expansion = 2) {
+      input 3x8x8
+      b(4, 1) -> b(4, expansion)
+    }"""
+    net = archdsl.parse(text)
+    assert try_arguments(net, class_of(net), {"expansion": 1})
+    assert try_arguments(net, class_of(net), {"expansion": 3})
+
+
+@pytest.mark.parametrize(("compiled", "given"), [(0, 0.25), (0.5, 0), (0, 0)])
+def test_a_rate_can_be_turned_on_and_off(compiled, given):
+    network = class_of(archdsl.load("densenet40_k12", depth=10, dropout=compiled))
+    model = seeded(network, dropout=given)
+    assert [m.p for m in model.modules() if isinstance(m, nn.Dropout)] == [given] * 8
+    x = torch.randn(2, 3, 32, 32)
+    assert torch.equal(model(x), model(x)) == (given == 0)
+
+
+@pytest.mark.parametrize("layer", ["conv(4, 3, padding = n)", "conv(4 + n, 1)", "basic(n + 3)"])
+def test_a_size_may_be_zero_where_the_spec_allows_it(layer):
+    net = archdsl.parse(f"network N(n = 2) {{\ninput 3x8x8\n{layer}\n}}")
+    assert try_arguments(net, class_of(net), {"n": 0})
+
+
 def test_instances_that_differ_only_inside_a_callee_each_get_their_class():
     text = """block b(width) { residual(shortcut = B) { conv(width, 3) } }
     network N(std = 0.5, n = 3) {
@@ -228,6 +278,6 @@ def test_instances_that_differ_only_inside_a_callee_each_get_their_class():
 def test_a_layer_that_was_left_out_is_not_left_out_for_other_arguments():
     body = "(width) { it: conv(4, 1) -> pad_channels(width) }"
     assert block_of(body, "b(5)")(3, 6)(torch.ones(1, 3, 2, 2)).shape[1] == 6
-    with pytest.raises(ValueError, match="needs width >= 4 and width != 4"):
+    with pytest.raises(ValueError, match="b needs width != 4"):
         block_of(body, "b(5)")(3, 4)  # There the key is `it.weight`, not `it.conv1.weight`.
     assert offered(block_of(body, "b(4)")) == ["in_channels"]

@@ -1,22 +1,18 @@
 """What the constructors of a generated file call."""
 
+from collections import OrderedDict
 from fractions import Fraction
 
 from torch import nn
 
 
 def chain(**layers: nn.Module) -> nn.Sequential:
-    sequence = nn.Sequential()
-    for name, layer in layers.items():
-        sequence.add_module(name, layer)
-    return sequence
+    return nn.Sequential(OrderedDict(layers))
 
 
 def he_init(layer: nn.Module, fan_in: bool = False) -> nn.Module:
-    """Normal weights of variance 2 / fan, and a zero bias."""
-    side = int(fan_in != getattr(layer, "transposed", False))
-    fan = layer.weight.shape[side] * layer.weight[0, 0].numel()
-    nn.init.normal_(layer.weight, std=(2 / fan) ** 0.5)
+    mode = "fan_out" if fan_in == getattr(layer, "transposed", False) else "fan_in"
+    nn.init.kaiming_normal_(layer.weight, mode=mode, nonlinearity="relu")
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
     return layer
