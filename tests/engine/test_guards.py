@@ -15,6 +15,7 @@ import types
 import warnings
 import weakref
 from collections import namedtuple
+from collections.abc import Iterable
 
 import numpy as np
 import pytest
@@ -522,3 +523,13 @@ def test_speed_up_changes_one_instance_which_copies_and_pickles():
 def test_something_that_is_no_module_is_refused(function):
     with pytest.raises(archdsl.ArchError, match="takes a torch module"):
         function(archdsl.load("lenet5"))
+
+
+def test_an_abstract_class_that_has_not_been_asked_before_does_not_stop_the_plan():
+    class Fresh(tuple):
+        __slots__ = ()
+
+    model = archdsl.speed_up(Net(lambda self, y: y * (2 if isinstance(self.pair, Iterable) else 3)))
+    model.pair = Fresh()
+    model(torch.randn(2, 3, 5, 5))
+    assert is_planned(model), archdsl.explain(model)

@@ -12,7 +12,14 @@ import operator
 import typing
 from collections.abc import Iterable
 from functools import cache
-from types import BuiltinFunctionType, EllipsisType, NoneType, NotImplementedType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    EllipsisType,
+    NoneType,
+    NotImplementedType,
+    SimpleNamespace,
+)
 
 import torch
 
@@ -105,10 +112,17 @@ BUILTIN_BASES = frozenset(
     {object, tuple, *CONTAINERS, SimpleNamespace, typing.Generic, private_torch.TENSOR_BASE}
 )
 """The classes written in C from which a class of the model's may derive."""
-TRUSTED_FILES = frozenset(
+_TRUSTED_FILES = frozenset(
     {"<frozen abc>", enum.__file__, typing.__file__, torch.nn.parameter.__file__}
 )
-"""Their code answers `isinstance`, and looks up the members of enumerations."""
+_ABC_FILE = Iterable.__iter__.__code__.co_filename
+
+
+def is_trusted(code: CodeType) -> bool:
+    """Whether the code only answers `isinstance`, or looks up a member of an enumeration."""
+    return code.co_filename in _TRUSTED_FILES or (
+        code.co_filename == _ABC_FILE and code.co_name in ("__subclasshook__", "_check_methods")
+    )
 
 
 def _members(home: object, names: str | None = None) -> Iterable[object]:

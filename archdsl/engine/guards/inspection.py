@@ -190,7 +190,7 @@ class _Inspector(Observer):
         if _enters_the_mode(code) or self._is_handler(code):
             self._suspended, frame.f_trace_lines = True, False
             return self._resume
-        if code.co_filename in allowed.TRUSTED_FILES or (
+        if allowed.is_trusted(code) or (
             code.co_filename == private_torch.MODULE_CALL.co_filename
             and code.co_name in private_torch.MODULE_PLUMBING
         ):
