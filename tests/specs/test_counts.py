@@ -11,14 +11,35 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import archdsl
 from archdsl import files
+from archdsl.ir.shapes import Ids
 
 HERE = Path(__file__).parent
 REFERENCE = {row["name"]: row for row in json.loads((HERE / "reference.json").read_text())}
+MORE = {row["name"]: row for row in json.loads((HERE / "reference_more.json").read_text())}
+"""Those beyond 2-D classifiers. A name with `@` is a shipped spec on another input."""
 
 
 def test_the_shipped_specs_are_the_measured_ones_and_a_unet():
     assert len(REFERENCE) == 65
-    assert set(files.shipped_names()) == {*REFERENCE, "unet"}
+    assert set(files.shipped_names()) - set(MORE) == {*REFERENCE, "unet"}
+
+
+@pytest.mark.parametrize("name", [name for name in MORE if name in files.shipped_names()])
+def test_static_and_built_counts_of_the_other_kinds(name):
+    row, (spec, resized, _) = MORE[name], name.partition("@")
+    net = archdsl.load(spec, **({"input": tuple(row["input"])} if resized else {}))
+    assert (net.params, net.macs) == (row["params"], row["macs"])
+    assert net.ir.input_shapes[0] == tuple(row["input"])
+    with torch.device("meta"):
+        model = net.to_torch(plain=True).eval()
+        inputs = [
+            torch.empty(1, *shape, dtype=torch.long if isinstance(shape, Ids) else None)
+            for shape in net.ir.input_shapes
+        ]
+        with FlopCounterMode(display=False) as counter:
+            model(*inputs)
+    assert sum(p.numel() for p in model.parameters()) == row["params"]
+    assert counter.get_total_flops() == 2 * row["macs"]
 
 
 @pytest.mark.parametrize("name", REFERENCE)
