@@ -86,24 +86,29 @@ def test_instance_norm_at_batch_1_agrees_with_finite_differences():
     assert "runs on the engine" in archdsl.explain(model)
 
 
-DILATED = """
+BFLOAT16 = """
 import torch, archdsl
-net = archdsl.parse('''network N {
-  input 3x32x32
-  conv(21, 3) -> bn -> relu -> conv(21, 3, dilation = 2)
-}''')
+net = archdsl.parse('''network N {{
+  input {shape}
+  conv({width}, 3) -> bn -> relu -> conv(21, 3, {option})
+}}''')
 grads = []
 for plain in True, False:
     torch.manual_seed(0)
     model = net.to_torch(plain=plain)
     with torch.autocast("cpu"):
-        model(torch.randn(16, 3, 32, 32)).float().square().mean().backward()
+        model(torch.randn(16, *net.input_shape)).float().square().mean().backward()
     grads.append(model.conv2.weight.grad)
 assert (grads[0] - grads[1]).norm() < 0.05 * grads[0].norm()
 """
 
 
-def test_a_dilated_convolution_in_bfloat16_on_a_dirty_heap():
+@pytest.mark.parametrize(
+    ("shape", "width", "option"), [("3x32x32", 21, "dilation = 2"), ("3x9x1", 2, "stride = 2")]
+)
+def test_a_convolution_in_bfloat16_on_a_dirty_heap(shape, width, option):
+    code = BFLOAT16.format(shape=shape, width=width, option=option)
+    code += "assert 'is faulty' in archdsl.explain(model)"
     subprocess.run(
-        [sys.executable, "-c", DILATED], env={**os.environ, "MALLOC_PERTURB_": "1"}, check=True
+        [sys.executable, "-c", code], env={**os.environ, "MALLOC_PERTURB_": "1"}, check=True
     )

@@ -115,6 +115,9 @@ def _values(net, rng, dtype, offset, spoiled):
             norm.weight.uniform_(0.5, 1.5).mul_(torch.randn_like(norm.weight).sign())
             norm.bias.normal_(0, 0.5)
             norm.momentum = 1.0
+        for layer in plain.modules():
+            if isinstance(layer, nn.InstanceNorm2d | nn.GroupNorm) and layer.bias is not None:
+                layer.bias.normal_(0, 0.5)  # Or a map's mean would lie on a ReLU's knee.
         plain(torch.cat([x, x + x.std() * torch.randn_like(x)]).float())
         for norm in norms:
             norm.momentum = 0.1

@@ -118,8 +118,7 @@ def layer(
 ) -> LayerForm:
     form = replace(reference, layout=target.layout)
     if isinstance(form, Convolution) and weight and not is_cuda(x.device):
-        # oneDNN's weight gradient then reads memory that it never wrote, which a proof can miss.
-        if x.dtype.itemsize == 2 and max(form.dilation) > 1:
+        if x.dtype.itemsize == 2 and _reads_unwritten_memory(form, x, weight):
             return _plainly(reference, "torch's channels-last kernel for it is faulty")
         if not target.frozen and _is_mostly_weights(x, weight):
             return _plainly(reference, "its weights outweigh its input")
@@ -151,6 +150,15 @@ def in_pieces(form: LayerForm, x: Value, out: Value) -> LayerForm:
     return (
         pieces.InPieces(form.layout, form, samples, *splits, remark=remark) if any(splits) else form
     )
+
+
+def _reads_unwritten_memory(conv: Convolution, x: Value, weight: Value) -> bool:
+    """oneDNN's 16-bit channels-last kernels do, if dilated or if a stride leaves one column.
+
+    A proof can miss that, as the memory may happen to hold zeros.
+    """
+    spare = x.shape[-1] + 2 * conv.padding[-1] - weight.shape[-1]
+    return max(conv.dilation) > 1 or (conv.stride[-1] > 1 and spare < conv.stride[-1])
 
 
 def _is_mostly_weights(x: Value, weight: Value) -> bool:
@@ -212,6 +220,8 @@ def works_in_layout(node: Node, target: Target) -> bool:
     values = [v and (_slice(v) if v.shape[:1] == batch else v) for v in node.inputs]
     if call.name == "conv_transpose2d":  # Its weight has no batch.
         values[1:] = node.inputs[1:]
+        if node.output.dtype.itemsize == 2 and node.x.shape[-1] == 1 and not is_cuda(node.x.device):
+            return False  # See `_reads_unwritten_memory`.
     grad = node.output.requires_grad
 
     def fast(*tensors: Tensor) -> object:
