@@ -15,6 +15,8 @@ from archdsl.ir.options import SHAPE
 from archdsl.ir.shapes import Shape, show, written
 from archdsl.syntax import tree
 
+_SMALLEST_IMAGE = 28
+
 
 class Interface:
     """What a network takes and returns. Only the root's `input` lines make inputs."""
@@ -55,16 +57,8 @@ class Interface:
             return shape, tuple(map(run.into.derivation.express, axes))
         site, declared = self._sites.get(name, site), node.shape
         shape = _checked(self._given[name], site)
-        if (
-            isinstance(declared, tree.Literal)
-            and type(declared.value) is tuple
-            and len(shape) < len(declared.value)
-        ):
-            raise Fault(
-                f"this input has {len(declared.value)} sides, but is given {show(shape)}",
-                f"write them all, channels first, as in `{declared.span.text}`",
-                site[0].span,
-            )
+        if isinstance(declared, tree.Literal) and type(declared.value) is tuple:
+            _refuse_missing_channels(shape, written(declared.value), site)
         return shape, tuple(shape)
 
     def _declare_named(self, run: Frame, node: tree.Input, label: tree.Name) -> None:
@@ -113,7 +107,7 @@ def _checked(value: Value, site: Site) -> Shape:
     if not isinstance(numbers, tuple):
         raise Fault(
             f"an input must be {SHAPE.meaning}, but is {describe(value)}",
-            "leave out the batch" if type(value) is tuple and len(value) == 4 else None,
+            "leave out the batch" if type(value) is tuple and len(value) == 5 else None,
             site[0].span,
             origins(site),
         )
@@ -130,4 +124,22 @@ def _checked(value: Value, site: Site) -> Shape:
             f"channels come first: write `{channels}x{rows}x{columns}`",
             site[0].span,
         )
+    if len(shape) == 4 and shape[:2] in ((1, 1), (1, 3)) and min(shape[2:]) >= _SMALLEST_IMAGE:
+        raise Fault(
+            f"this input is a volume only {shape[1]} deep, and looks like a batch of one image",
+            f"leave out the batch: write `{'x'.join(map(str, shape[1:]))}`",
+            site[0].span,
+        )
     return shape
+
+
+def _refuse_missing_channels(shape: Shape, declared: Shape, site: Site) -> None:
+    """`224` and `224x224` in place of an image are its size, and not a vector or a signal."""
+    if len(shape) < len(declared) and len(shape) < 3 and shape[0] == shape[-1]:
+        meant = [declared.channels, *[shape[0]] * len(declared.sides)]
+        raise Fault(
+            f"this input is declared as {show(declared)}, but is given {show(shape)}",
+            f"write the channels and then every side, as in `{'x'.join(map(str, meant))}`"
+            + "; a square 1-D map goes in the spec's own `input` line" * (len(shape) == 2),
+            site[0].span,
+        )

@@ -56,7 +56,7 @@ def residual(
     skip = runner.nest("group", "shortcut", "shortcut", into, x, place, fill)
     if into.shapes[skip] is UNKNOWN:
         return y
-    if into.shapes[skip] == shape and (callee is not IDENTITY or is_unit(stride)):
+    if into.shapes[skip].matches(shape) and (callee is not IDENTITY or is_unit(stride)):
         if callee is IDENTITY:
             for side in into.stride(y, x):
                 runner.evaluator.decide(binary(into.derivation, "==", side, 1))
@@ -81,7 +81,7 @@ def residual(
 
 def _require_downsampled_map(shortcut: Written, entry: Shape, shape: Shape, stride: Stride) -> None:
     """The library's shortcuts are for maps that keep their size or shrink."""
-    if shortcut.scope.parent is not BUILT_IN or (shape == entry and is_unit(stride)):
+    if shortcut.scope.parent is not BUILT_IN or (shape.matches(entry) and is_unit(stride)):
         return
     if not (entry.sides and shape.sides) or any(type(step) is not int for step in stride):
         raise Fault(

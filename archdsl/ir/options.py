@@ -15,7 +15,7 @@ _RELATIONS = {"ge": operator.ge, "gt": operator.gt, "le": operator.le, "lt": ope
 class Kind:
     """It takes the `words`, and values that it stores as this type, within the `bounds`.
 
-    A tuple holds one to three whole numbers. With `per_side`, one number is kept as a tuple of
+    A tuple holds up to `most` whole numbers. With `per_side`, one number is kept as a tuple of
     one until the operation meets its map.
     """
 
@@ -25,10 +25,11 @@ class Kind:
         stored: type,
         words: tuple[str, ...] = (),
         per_side: bool = False,
+        most: int = 3,
         **bounds: int,
     ) -> None:
         self.meaning, self.per_side, self.bounds = meaning, per_side, bounds
-        self._stored, self._words = stored, words
+        self._stored, self._words, self._most = stored, words, most
 
     def convert(self, value: object) -> Setting | None:
         """The value as the operation stores it, or None if it is not of this kind."""
@@ -39,7 +40,7 @@ class Kind:
         if self._stored is float and isinstance(value, int | Fraction | float):
             return float(value) if -1e300 < value < 1e300 and self._allows(float(value)) else None
         items = value if type(value) is tuple and self._stored is tuple else (value,)
-        if not 0 < len(items) <= 3 or self._stored not in (int, tuple):
+        if not 0 < len(items) <= self._most or self._stored not in (int, tuple):
             return None
         if not all(type(n) is int and self.bounds["ge"] <= n <= limits.SIZE for n in items):
             return None
@@ -57,7 +58,7 @@ _PADDINGS, _MODES, _INITS = (
 WORDS = (*_PADDINGS, *_MODES, *_INITS)
 """Names that stand for themselves, as in `padding = same`."""
 
-SHAPE = Kind("a shape of one to three whole numbers, such as 3x32x32", tuple, ge=1)
+SHAPE = Kind("a shape of one to four whole numbers, such as 3x32x32", tuple, most=4, ge=1)
 
 Count: TypeAlias = Annotated[int, Kind("a whole number of at least 1", int, ge=1)]
 Offset: TypeAlias = Annotated[int, Kind("a whole number of at least 0", int, ge=0)]

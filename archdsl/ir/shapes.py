@@ -23,13 +23,7 @@ A tensor without sides keeps the stride of the last map before it.
 """
 
 
-_AXES = {
-    0: (),
-    1: (".channels",),
-    2: (".channels", ".length"),
-    3: (".channels", ".rows", ".columns"),
-    4: (".channels", ".depth", ".rows", ".columns"),
-}
+_SIDES = ((), (".length",), (".rows", ".columns"), (".depth", ".rows", ".columns"))
 
 
 class Shape(tuple[int, ...]):
@@ -37,8 +31,11 @@ class Shape(tuple[int, ...]):
 
     __slots__ = ()
     noun: ClassVar[str] = "a tensor"
-    channel_dim: ClassVar[int] = 1
-    """Where torch finds the channels, with the batch in front."""
+
+    @property
+    def channel_dim(self) -> int:
+        """Where torch finds the channels, with the batch in front."""
+        return 1
 
     @property
     def channels(self) -> int:
@@ -63,9 +60,11 @@ class Shape(tuple[int, ...]):
 
     def axis_names(self) -> tuple[str, ...]:
         """Each starts with a dot, as after a label."""
-        if self.channel_dim == 2:
-            return (".length", ".channels")
-        return _AXES[len(self)]
+        return (".channels", *_SIDES[len(self) - 1]) if self else ()
+
+    def matches(self, other: Shape) -> bool:
+        """Whether one can stand for the other. Capsules can for a map with one side."""
+        return self == other or ({type(self), type(other)} == {Map, Capsules} and self == other[:])
 
     def __eq__(self, other: object) -> bool:
         kinds_differ = type(other) is not type(self) and isinstance(other, Shape)
@@ -107,22 +106,38 @@ class Capsules(Shape):
 
 
 class Tokens(Shape):
-    """(count, channels)."""
+    """(*positions, channels): a sequence of tokens or, with two or three positions, a grid."""
 
     __slots__ = ()
     noun = "tokens"
-    channel_dim = 2
+
+    @property
+    def channel_dim(self) -> int:
+        return len(self)
 
     @property
     def channels(self) -> int:
-        return self[1]
+        return self[-1]
 
     @property
     def positions(self) -> tuple[int, ...]:
-        return self[:1]
+        return self[:-1]
 
     def with_channels(self, channels: int) -> Self:
-        return type(self)((self[0], channels))
+        return type(self)((*self[:-1], channels))
+
+    def axis_names(self) -> tuple[str, ...]:
+        return (*_SIDES[len(self) - 1], ".channels")
+
+
+class Windows(Tokens):
+    """(windows, *positions, channels). Attention stays within each window."""
+
+    __slots__ = ()
+    noun = "windows of tokens"
+
+    def axis_names(self) -> tuple[str, ...]:
+        return (".windows", *_SIDES[len(self) - 2], ".channels")
 
 
 class Ids(Shape):
@@ -132,12 +147,20 @@ class Ids(Shape):
     noun = "token ids"
 
     @property
+    def channel_dim(self) -> int:
+        """Past the last axis: ids have no channels of their own."""
+        return 2
+
+    @property
     def channels(self) -> int:
         return 1
 
     @property
     def positions(self) -> tuple[int, ...]:
         return self[:]
+
+    def axis_names(self) -> tuple[str, ...]:
+        return _SIDES[1]
 
 
 class VanishedFault(Fault):
@@ -150,7 +173,7 @@ class MisalignedFault(Fault):
 
 def written(numbers: tuple[int, ...]) -> Shape:
     """The shape that a spec means by these numbers."""
-    return {1: Vector, 2: Capsules}.get(len(numbers), Map)(numbers)
+    return Vector(numbers) if len(numbers) == 1 else Map(numbers)
 
 
 def show(shape: Iterable[object]) -> str:

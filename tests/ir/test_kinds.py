@@ -7,6 +7,7 @@ import torch
 from support.counting import kept_bytes, measure, shapes
 from support.graphs import SPAN, finished, run, straight
 
+import archdsl
 from archdsl.analysis.summary import summarise
 from archdsl.diagnostics import Fault
 from archdsl.ir.builder import BlockBuilder
@@ -133,3 +134,22 @@ def test_the_rank_does_not_tell_the_kind():
 def test_a_layer_refuses_other_kinds(shape, layer, message):
     with pytest.raises(Fault, match=message):
         straight(shape, layer)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "residual { routing(6, 4) }",
+        "routing(6, 4)\nresidual(shortcut = B) { flatten -> linear(24) -> reshape(6x4) }",
+        "input other: 6x4 = routing(6, 4)\nadd(identity, other) -> bn -> squash",
+    ],
+)
+def test_two_written_numbers_still_serve_as_capsules(body):
+    net = archdsl.parse(f"network N {{\ninput 6x4\n{body}\n}}")
+    assert shapes(net.to_torch(plain=True)(torch.randn(2, 6, 4))) == net.output_shape == (6, 4)
+
+
+@pytest.mark.parametrize("shape", [(12, 50), (1, 8, 9, 10)])
+def test_a_written_shape_is_a_map_with_one_to_three_sides(shape):
+    net = archdsl.parse("network N {\ninput 3x8x8\nconv(4, 3) -> bn\n}", input=shape)
+    assert net.ir.input_shapes == (Map(shape),) and net.output_shape == (4, *shape[1:])

@@ -62,8 +62,8 @@ class Formulas:
         """Those of one of its outputs."""
         assert block.derivation
         place = (block.draft or block).outputs.index(block.outputs[port])
-        kind, axes, _ = self._forms.form(block.derivation).outputs[place]
-        return axes[kind.channel_dim - 1]
+        tensor = self._forms.form(block.derivation).outputs[place]
+        return tensor.axes[tensor.channel_axis]
 
 
 class Instances:

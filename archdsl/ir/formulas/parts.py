@@ -61,6 +61,10 @@ class Tensor(NamedTuple):
     axes: tuple[Term, ...]
     stride: tuple[Term, ...]
 
+    @property
+    def channel_axis(self) -> int:
+        return self.kind((1,) * len(self.axes)).channel_dim - 1
+
 
 class Interface:
     """What the forms of a family have in common if one call can stand for any of them."""

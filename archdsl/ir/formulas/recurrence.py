@@ -21,7 +21,7 @@ class Recurrence:
 
     def __init__(self, first: Tensor, counter: str) -> None:
         self._first, self._counter, self.index = first, counter, variable(counter, 1)
-        channels = first.kind.channel_dim - 1
+        channels = first.channel_axis
         self._names = [f"{'~' * (a != channels)}{counter}.{a}" for a in range(len(first.axes))]
         self.unknown = first._replace(axes=tuple([variable(name, 1) for name in self._names]))
         self.variables = {counter, *self._names, *[name.lstrip("~") for name in self._names]}

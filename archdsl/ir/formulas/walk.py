@@ -178,8 +178,9 @@ class Walk:
             if type(term) is Sum and len(term.key) > _LONGEST_TERM:
                 axes, stride = (tuple(map(self._bounded, terms)) for terms in (axes, stride))
                 break
-        place = kind.channel_dim - 1
-        if name and not holds(term := axes[place], ~NAMED) and not f.is_short(term):
+        if not name or (place := tensor.channel_axis) == len(axes):  # Ids have no channels.
+            return Tensor(kind, axes, stride)
+        if not holds(term := axes[place], ~NAMED) and not f.is_short(term):
             axes = (*axes[:place], f.named("channels", term, 1, "size"), *axes[place + 1 :])
         return Tensor(kind, axes, stride)
 

@@ -1,4 +1,4 @@
-"""Capsule layers. Capsules have the shape count × size."""
+"""Capsule layers. Capsules have the shape count × size, and a 1-D map is read as such."""
 
 from archdsl.diagnostics import Fault
 from archdsl.ir.code import Code, Constant, Operand, Text, X, call, option

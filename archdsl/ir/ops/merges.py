@@ -145,7 +145,7 @@ class Fallback(Op):
     keeps = "view"
 
     def infer(self, *inputs: Shape) -> Shape:
-        if inputs[0] != inputs[1]:
+        if not inputs[0].matches(inputs[1]):
             raise Fault(f"this input is {show(inputs[0])}, but its fallback is {show(inputs[1])}")
         return inputs[0]
 
