@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from functools import cache
+from itertools import islice
 
 from archdsl.diagnostics import Diagnostic, Note, Span
 from archdsl.ir.graph import Block, Graph, Node
 from archdsl.ir.op import Op
+from archdsl.ir.ops.merges import Add
 
 
 def graph_warnings(graph: Graph, draft: Block) -> Iterator[Diagnostic]:
     """`draft` is the root before what reaches no output was left out."""
     seen: set[Block] = set()
+    doubled = _DoubledNorms()
 
     def visit(
         kept: Block, whole: Block, is_whole: bool, trace: tuple[Note, ...]
     ) -> Iterator[Diagnostic]:
         seen.add(kept)
         dead = _dead_ends(kept, whole) if is_whole and kept is not whole else ()
-        for warning in (*dead, *_repeats(kept), *_of_layers(kept)):
+        for warning in (
+            *dead,
+            *_repeats(kept),
+            *_self_sums(kept),
+            *doubled.within(kept),
+            *_of_layers(kept),
+        ):
             yield warning._replace(trace=trace)
         drafts = {node.name: node for node in whole.nodes}
         for node in kept.nodes:
@@ -87,6 +97,61 @@ def _repeats(block: Block) -> Iterator[Diagnostic]:
         elif op.category == "activation" and op == first.target:
             message = f"`{op.name}` comes twice with nothing between"
             yield _warning(message, second.span, "remove one, or add the missing layer", before)
+
+
+def _self_sums(block: Block) -> Iterator[Diagnostic]:
+    same: dict[int, int] = {}
+    for node in block.nodes:
+        inputs = [same.get(tensor, tensor) for tensor in node.inputs]
+        if isinstance(inner := node.target, Block) and not inner.layers and len(inputs) == 1:
+            same.update(dict.fromkeys(node.outputs, inputs[0]))
+        elif isinstance(node.target, Add) and len(set(inputs)) < len(inputs):
+            hint = "`identity` is the output of the line before; label the tensor that you mean"
+            yield _warning("this adds a tensor to itself", node.span, hint)
+
+
+class _DoubledNorms:
+    """Finds a norm and an activation that come straight after the same two."""
+
+    def __init__(self) -> None:
+        self._makers = cache(lambda block: {t: node for node in block.nodes for t in node.outputs})
+        self._pairs = cache(self._find_pairs)
+
+    def within(self, block: Block) -> Iterator[Diagnostic]:
+        for tensor, norm, activation in self._pairs(block):
+            before = list(islice(self._upstream(block, tensor), 2))
+            names = [layer.target.name for layer in (activation, norm)]
+            if [layer.target.name for layer in before] == names:
+                yield _warning(
+                    f"`{names[1]} -> {names[0]}` comes twice with nothing between",
+                    before[1].span,
+                    "before a block that starts with these two, end with the convolution",
+                    Note("the second", norm.span),
+                )
+
+    def _find_pairs(self, block: Block) -> list[tuple[int, Node, Node]]:
+        """Each norm with its activation, if it reads a tensor of this block, and that tensor."""
+        found = []
+        for node in block.nodes:
+            if isinstance(inner := node.target, Block):
+                outer = dict(zip(inner.inputs, node.inputs, strict=True))
+                found += [(outer[t], a, b) for t, a, b in self._pairs(inner) if t in outer]
+            elif inner.category == "activation":
+                norm = self._makers(block).get(node.inputs[0])
+                if norm and isinstance(norm.target, Op) and norm.target.category == "norm":
+                    found.append((norm.inputs[0], norm, node))
+        return found
+
+    def _upstream(self, block: Block, tensor: int) -> Generator[Node, None, int]:
+        """The layers that lead to the tensor, last first. Returns the input that they start at."""
+        while node := self._makers(block).get(tensor):
+            if isinstance(inner := node.target, Op):
+                yield node
+                tensor = node.inputs[0]
+            else:
+                start = yield from self._upstream(inner, inner.outputs[node.outputs.index(tensor)])
+                tensor = node.inputs[inner.inputs.index(start)]
+        return tensor
 
 
 def _of_layers(block: Block) -> Iterator[Diagnostic]:
