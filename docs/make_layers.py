@@ -15,7 +15,8 @@ SECTIONS = {
     "Pooling": ("pool",),
     "Resizing": ("resize",),
     "Merges": ("merge",),
-    "Rearranging and scaling": ("shape",),
+    "Arithmetic and free tensors": ("arithmetic",),
+    "Rearranging": ("shape",),
     "Dropout": ("dropout",),
     "Capsules": ("capsule",),
 }

@@ -72,10 +72,11 @@ class Fields(Paths[Field]):
 @lru_cache(maxsize=4096)
 def _fields(op: Op, inputs: tuple[Shape, ...]) -> list[Field | None]:
     reads = op.reads(inputs)
-    if reads != "unknown" and not (inputs[0].sides and op.outputs(*inputs)[0].sides):
+    if reads != "unknown" and not op.outputs(*inputs)[0].sides:
         field = _POOLED
     elif isinstance(reads, str):
         field = _NAMED[reads]
     else:
         field = _POINT if reads.count(_STAY) == len(reads) else Field(reads)
-    return [None if port in op.size_ports else field for port in range(len(inputs))]
+    fields = [field if shape.sides or reads == "unknown" else _POOLED for shape in inputs]
+    return [None if port in op.size_ports else each for port, each in enumerate(fields)]

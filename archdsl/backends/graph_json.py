@@ -31,7 +31,7 @@ class Output(_Record):
 class Layer(_Record):
     name: str = Field(description="Unique. Dots separate the stages and blocks that hold it.")
     op: str
-    options: dict[str, bool | int | float | str | list[int]] = Field(
+    options: dict[str, bool | int | float | str | list[int] | list[float]] = Field(
         description="Every option of the operation. A pair is [rows, columns]."
     )
     inputs: list[str] = Field(description="Earlier layers, or inputs of the network.")

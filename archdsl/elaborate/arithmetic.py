@@ -103,9 +103,7 @@ def binary(symbol: str, a: Value, b: Value) -> Value:
     if type(a) not in NUMBERS or type(b) not in NUMBERS:
         if symbol == "+" and type(a) is tuple and type(b) is tuple:
             return sized(a + b)
-        hints = {"+": "write `add(a, b)`", "*": "write `stage name: 3 x block`, or `mul(a, b)`"}
-        hint = hints.get(symbol) if Bound in (type(a), type(b)) else None
-        raise Fault(f"`{symbol}` needs two numbers, but gets {describe(a)} and {describe(b)}", hint)
+        raise Fault(f"`{symbol}` needs two numbers, but gets {describe(a)} and {describe(b)}")
     if symbol in _ORDER:
         return _ORDER[symbol](a, b)
     return calculate(_ARITHMETIC[symbol], a, b)
@@ -166,6 +164,24 @@ def _log(value: Value) -> float:
     )
 
 
+def _approximate(name: str, rule: Callable[[float], float]) -> Native:
+    def function(value: Value) -> float:
+        if expect(value, "number", f"the argument of `{name}`") < 0 and name == "sqrt":
+            raise Fault(f"{describe(value)} is negative, so it has no square root")
+        return rule(float(value))
+
+    return Native(name, ("value",), 1, function)
+
+
+def _distribution(name: str) -> Native:
+    def function(std: Value) -> str:
+        if not 1e-30 < expect(std, "number", f"the deviation of `{name}`") < 1e30:
+            raise Fault(f"`{name}` needs a deviation above 0, but gets {describe(std)}")
+        return f"{name}({float(std)!r})"
+
+    return Native(name, ("std",), 1, function)
+
+
 def _range(start: Value, stop: Value = None) -> tuple[int, ...]:
     bounds = (0, start) if stop is None else (start, stop)
     first, last = (expect(bound, "whole", "a bound of `range`") for bound in bounds)
@@ -184,6 +200,12 @@ FUNCTIONS = (
         "abs", ("value",), 1, lambda value: abs(expect(value, "number", "the argument of `abs`"))
     ),
     Native("log", ("value",), 1, _log),
+    _approximate("sqrt", math.sqrt),
+    _approximate("exp", math.exp),
+    _approximate("sin", math.sin),
+    _approximate("cos", math.cos),
+    _distribution("normal"),
+    _distribution("truncated_normal"),
     Native("len", ("list",), 1, lambda items: len(expect(items, "list", "the argument of `len`"))),
     Native("range", ("start", "stop"), 1, _range),
 )

@@ -102,6 +102,8 @@ def _branches(
 
 def check_argument(callee: Callee, name: str, span: Span) -> None:
     """Refuses a name that is no argument of the callee."""
+    if isinstance(callee, Primitive) and callee.op.open_arguments:
+        return
     known = [*callee.parameters, *callee.inputs]
     if name not in known and not (callee.noun == "network" and replaceable(name)):
         takes = f"it takes {listed(known)}" if known else "it takes no arguments"

@@ -32,6 +32,9 @@ def binary(derivation: Derivation, symbol: str, a: Value, b: Value) -> Value:
 def native(derivation: Derivation, function: Native, values: Sequence[Value]) -> Value:
     if function.name == "len":
         return arithmetic.calculate(function.function, *values)
+    if function.name == "sqrt" and type(values[0]) is Derived:
+        result = arithmetic.calculate(function.function, values[0].value)
+        return derivation.derive(result, "**", values[0], Fraction(1, 2))
     if function.name not in _FOLLOWED:
         return arithmetic.calculate(function.function, *pinned(derivation, tuple(values)))
     result = arithmetic.calculate(function.function, *map(plain, values))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from archdsl.diagnostics import Fault, Span, listed
-from archdsl.elaborate import arithmetic, attributes, deriving
+from archdsl.elaborate import arithmetic, attributes, deriving, tensors
 from archdsl.elaborate.binding import name_arguments
 from archdsl.elaborate.describing import describe, expect, not_a_step
 from archdsl.elaborate.habits import unknown_name
@@ -19,14 +19,12 @@ from archdsl.elaborate.values import (
     Arguments,
     Body,
     Bound,
-    Callee,
     Chain,
     Clash,
     Defaults,
     Native,
     Pending,
     Poisoned,
-    Primitive,
     Scope,
     SharedScope,
     Tensor,
@@ -40,6 +38,13 @@ from archdsl.syntax import tree
 
 _STEPS = (*RUNNABLE, Tensor)
 _EVALUATING = object()
+_NO_LABELS = frozenset(
+    """bn group_norm layer_norm instance_norm lrn channel_scale relu relu6 leaky_relu prelu elu selu
+    gelu silu mish softplus hardswish hardsigmoid tanh sigmoid softmax log_softmax global_avg_pool
+    global_max_pool channel_mean channel_max flatten squash capsule_lengths one_hot_max identity
+    none squeeze_excite""".split()  # noqa: SIM905
+)
+"""The built-in steps that a label may not hide. No name joins them, as that would break specs."""
 
 
 class Evaluator:
@@ -149,7 +154,7 @@ class Evaluator:
         if type(other) in RUNNABLE:
             callee = other.callee if type(other) is Bound else None
             shared = [s for s in scope.outwards() if node.text in s.names][-1] in _last_two(scope)
-            if callee and (callee.noun == "function" or (shared and not _stands_alone(callee))):
+            if callee and (callee.noun == "function" or (shared and node.text not in _NO_LABELS)):
                 return value
             raise Fault(
                 f"`{node.text}` is both a label and {describe(other)}",
@@ -204,6 +209,9 @@ class Evaluator:
             flag = self.flag(node.operand, scope, defaults)
             return deriving.binary(self.derivation, "==", flag, False)
         operand = self.value(node.operand, scope, defaults)
+        if tensors.is_tensor(operand):
+            is_minus = node.operator == "-"
+            return tensors.negative(operand, defaults, node.span) if is_minus else operand
         return deriving.binary(self.derivation, node.operator, 0, operand)
 
     def _binary(self, node: tree.Binary, scope: Scope, defaults: Defaults) -> Value:
@@ -212,6 +220,9 @@ class Evaluator:
         a, b = self.value(node.left, scope, defaults), self.value(node.right, scope, defaults)
         if type(a) is tuple:
             self.reporter.work(len(a) // 8)
+        has_step = (type(a) in _STEPS or type(b) in _STEPS) and node.operator not in ("==", "!=")
+        if has_step and (tensors.is_tensor(a) or tensors.is_tensor(b)):
+            return tensors.binary(node.operator, a, b, defaults, node.span)
         return deriving.binary(self.derivation, node.operator, a, b)
 
     def _logical(self, node: tree.Binary, scope: Scope, defaults: Defaults) -> Value:
@@ -301,6 +312,10 @@ class Evaluator:
 
     def _call(self, node: tree.Call, scope: Scope, defaults: Defaults) -> Value:
         base = self.callee(node.callee, scope, defaults)
+        if tensors.has_own_arguments(base.callee):
+            return tensors.own_arguments(self, base, node, scope, defaults)
+        if (layer := tensors.as_layer(base.callee)) and layer.parameters:
+            base = layer.bare if any(keyword for keyword, _ in node.arguments) else base
         body = node.body and Body(node.body, scope.frozen(), defaults)
         arguments, sites = name_arguments(self, base, node.arguments, scope, defaults, body)
         bound = base.rebound(arguments, defaults, sites)
@@ -313,6 +328,8 @@ class Evaluator:
             return bound
         if isinstance(callee, Native):
             values = given.get(BRANCHES) or [given[p] for p in callee.parameters if p in given]
+            if step := tensors.native(callee, values, bound.defaults or self.no_defaults, span):
+                return step
             result = deriving.native(self.derivation, callee, values)
             self.reporter.work(sum([len(v) for v in (*values, result) if type(v) is tuple]) // 8)
             return result
@@ -363,10 +380,6 @@ class Evaluator:
 def _last_two(scope: Scope) -> list[Scope]:
     """The library and the built-ins."""
     return list(scope.outwards())[-2:]
-
-
-def _stands_alone(callee: Callee) -> bool:
-    return not callee.required and not (isinstance(callee, Primitive) and callee.op.branches)
 
 
 _RULES: dict[type, Callable[[Evaluator, Any, Scope, Defaults], Value]] = {

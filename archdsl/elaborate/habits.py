@@ -26,6 +26,8 @@ _NAMES = {
     "upsample": "UpSampling2D interpolate",
     "concat": "cat Concatenate",
     "mul": "Multiply",
+    "rearrange": "permute transpose",
+    "variance": "var",
     "silu": "swish",
     "drop_path": "StochasticDepth",
     "reshape": "view",
@@ -54,6 +56,7 @@ _ADVICE = {
     "sequential": "join layers with `->`, or put each on its own line",
     "inchannels": "input channels are never written; they are worked out",
     "inplace": "the compiler works in place wherever that is safe",
+    "channels": 'write `input.channels` for their number, or "channels" in quotes for the axis',
     "activation": "an activation is a step of its own: `-> relu`",
 }
 _ADVICE |= dict.fromkeys(("torch", "f", "keras", "layers", "tf"), _ADVICE["nn"])

@@ -19,6 +19,7 @@ from archdsl.elaborate.interface import Interface
 from archdsl.elaborate.reporting import Reporter, origins
 from archdsl.elaborate.residual import residual
 from archdsl.elaborate.statements import BodyRun
+from archdsl.elaborate.tensors import as_layer
 from archdsl.elaborate.values import (
     BRANCHES,
     Arguments,
@@ -27,6 +28,7 @@ from archdsl.elaborate.values import (
     Callee,
     Chain,
     Defaults,
+    Native,
     Poisoned,
     Primitive,
     Scope,
@@ -81,6 +83,8 @@ class Runner(Context):
         callee = bound.callee
         if callee is IDENTITY:
             return x
+        if type(callee) is Native and (layer := as_layer(callee)):
+            return self._bound(layer.bare, into, x, defaults, span)
         if self.replacements:
             self.reporter.work(len(self.replacements) // 16)
             if any(callee is target for target, _, _ in self.replacements):
@@ -141,7 +145,8 @@ class Runner(Context):
                     f"`{kind.name}` takes {count} branches, but gets {len(chains)}",
                     "`identity` is the branch that passes the input on",
                 )
-            inputs, arguments = [self.apply(c, into, x, defaults, span) for c in chains], {}
+            inputs = [self.apply(chain, into, x, defaults, span) for chain in chains]
+            arguments = {name: v for name, v in arguments.items() if name != BRANCHES}
         for name in kind.operands:
             inputs.append(self.apply(arguments[name], into, x, defaults, span))
         if not arguments:

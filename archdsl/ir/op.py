@@ -21,6 +21,7 @@ Category = Literal[
     "resize",
     "shape",
     "merge",
+    "arithmetic",
     "dropout",
     "capsule",
     "opaque",
@@ -158,6 +159,8 @@ class Op(_Frozen):
     """Likewise, the names of their parameters in order."""
     checks_rates: ClassVar[bool] = False
     """Whether its module refuses the same rates as its options do."""
+    open_arguments: ClassVar[bool] = False
+    """Whether it takes keywords of the user's choice."""
     hidden: ClassVar[bool] = False
     """Made by a statement, and not named in a spec."""
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import operator
+import re
+from collections.abc import Callable
 from fractions import Fraction
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from archdsl import limits
 
-Setting: TypeAlias = bool | int | float | str | tuple[int, ...]
+Setting: TypeAlias = bool | int | float | str | tuple[Any, ...]
+_DRAW = re.compile(r"(normal|truncated_normal)\((\d+\.?\d*(?:e[-+]\d\d?)?)\)", re.ASCII)
 _RELATIONS = {"ge": operator.ge, "gt": operator.gt, "le": operator.le, "lt": operator.lt}
 
 
@@ -50,6 +53,42 @@ class Kind:
         return all(_RELATIONS[name](number, bound) for name, bound in self.bounds.items())
 
 
+class _Text(Kind):
+    """Any text that passes a test. It never reaches generated Python as code."""
+
+    def __init__(self, meaning: str, test: Callable[[str], object]) -> None:
+        super().__init__(meaning, str)
+        self._test = test
+
+    def convert(self, value: object) -> Setting | None:
+        return value if isinstance(value, str) and self._test(value) else None
+
+
+class _Many(Kind):
+    """A list of any length, of items of one kind."""
+
+    def __init__(self, meaning: str, item: Kind) -> None:
+        super().__init__(meaning, tuple, (), False)
+        self._item, self.bounds = item, item.bounds
+
+    def convert(self, value: object) -> Setting | None:
+        items = [self._item.convert(item) for item in value] if type(value) is tuple else []
+        numbers = tuple([item for item in items if isinstance(item, int | float)])
+        return numbers if 0 < len(numbers) == len(items) else None
+
+
+class _Initial(Kind):
+    """It also takes a distribution, which is kept as the text of its call: `normal(0.02)`."""
+
+    def convert(self, value: object) -> Setting | None:
+        return value if isinstance(value, str) and draw_of(value) else super().convert(value)
+
+
+def draw_of(init: str) -> tuple[str, float] | None:
+    """The name and the deviation of a distribution."""
+    return (match[1], float(match[2])) if (match := _DRAW.fullmatch(init)) else None
+
+
 _PADDINGS, _MODES, _INITS = (
     ("same", "valid"),
     ("nearest", "bilinear"),
@@ -83,5 +122,21 @@ Padding: TypeAlias = Annotated[
 ]
 Interpolation: TypeAlias = Annotated[str, Kind("`nearest` or `bilinear`", str, _MODES)]
 Init: TypeAlias = Annotated[
-    str | float, Kind("`he`, `he_fan_in`, `pytorch` or a standard deviation", float, _INITS, ge=0)
+    str | float,
+    _Initial("`he`, `he_fan_in`, `pytorch` or a standard deviation", float, _INITS, ge=0),
+]
+Start: TypeAlias = Annotated[
+    str | float, _Initial("a number, `normal(std)` or `truncated_normal(std)`", float)
+]
+Table: TypeAlias = Annotated[
+    tuple[float, ...], _Many("a list of numbers, without inner lists", Kind("", float))
+]
+Axes: TypeAlias = Annotated[
+    str, _Text('names of axes in quotes, such as "channels"', re.compile(r"\w").search)
+]
+Pattern: TypeAlias = Annotated[str, _Text('text such as "b c h w -> b (h w) c"', bool)]
+Names: TypeAlias = Annotated[str, _Text("names of axes", bool)]
+AxisSizes: TypeAlias = Annotated[tuple[int, ...], _Many("whole numbers", Kind("", int, ge=1))]
+ResultKind: TypeAlias = Annotated[
+    str, Kind('"auto", "map" or "tokens"', str, ("auto", "map", "tokens"))
 ]

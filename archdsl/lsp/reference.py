@@ -52,6 +52,12 @@ _FUNCTIONS = {
     "sum(a, b, …)": "The total of some numbers, or of a list.",
     "abs(value)": "The number without its sign.",
     "log(value)": "The natural logarithm. It is approximate: round it to get a whole number.",
+    "sqrt(value)": "The square root of a number, or of each value of a tensor.",
+    "exp(value)": "e to the power of a number, or of each value of a tensor.",
+    "sin(value)": "The sine of a number, or of each value of a tensor.",
+    "cos(value)": "The cosine of a number, or of each value of a tensor.",
+    "normal(std)": "As `init`: a normal distribution around zero.",
+    "truncated_normal(std)": "As `init`: a normal distribution, cut off at two deviations.",
     "len(list)": "The number of items.",
     "range(start, stop)": "The whole numbers from `start` up to, but not including, `stop`. "
     "`range(n)` starts at 0.",

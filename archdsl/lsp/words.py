@@ -44,6 +44,8 @@ class Word:
             return False
         if self.text == "x":
             return self.head.text == "stage" and self.before.is_value_end
+        if self.text == "input" and self.after.kind in ("SIGN", "MULTIPLY", "POWER"):
+            return False
         if self.text in STATEMENT_WORDS and self.head is self:
             return self.after.head is self and self.after.text not in ("->", ".", "{", "}")
         return self.text in RESERVED

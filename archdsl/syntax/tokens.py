@@ -123,6 +123,8 @@ def _word_type(source: Source, word: Token, before: str, following: Token) -> st
         return "NAME"
     if word in RESERVED:
         return RESERVED[word]
+    if word == "input" and following.type == "SIGN":  # As in `input + other`.
+        return "NAME"
     if word in STATEMENT_WORDS and before in ("NEWLINE", "LBRACE"):
         takes_expression = word in ("widen", "require", "input")
         if following.type in _VALUE_STARTS or (takes_expression and following in ("(", "[")):

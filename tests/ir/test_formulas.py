@@ -72,6 +72,8 @@ def test_a_branch_on_a_formula_becomes_a_condition():
 
 
 ON_ONE_MAP = [n for n, op in OPS.items() if Map in op.takes and not (op.operands or op.branches)]
+NUMBERS = (0, 1, 2, 3, 4, 0.5, True)
+CANDIDATES = {"over": ("rows", "positions"), "pattern": ("c h w -> (c h) w", "b c h w -> b w h c")}
 
 
 @pytest.mark.parametrize("name", ON_ONE_MAP)
@@ -81,7 +83,7 @@ def test_a_shape_rule_gives_a_formula_that_holds_at_other_sizes(name):
     for _ in range(60):
         options = {
             key: rng.choice(
-                [c for c in (0, 1, 2, 3, 4, 0.5, True) if o.kind.convert(c) is not None]
+                [c for c in CANDIDATES.get(key, NUMBERS) if o.kind.convert(c) is not None]
             )
             for key, o in OPS[name].options.items()
             if o.default is None or key in ("ceil", "stride", "padding", "groups")

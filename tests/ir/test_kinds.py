@@ -17,7 +17,7 @@ from archdsl.runtime.module import build
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding=.same.")
 ON_MAPS = [name for name, op in OPS.items() if Map in op.takes and op.category != "capsule"]
-ON_MAPS.remove("reshape")
+ON_MAPS = [name for name in ON_MAPS if name not in ("reshape", "rearrange", "einsum")]
 
 
 def op(name, **options):
@@ -32,6 +32,8 @@ def random_op(name, sides, rng):
         for key, option in OPS[name].options.items()
         if (option.default is None and not option.follows) or rng.random() < 0.4
     }
+    if "over" in options:
+        options["over"] = rng.choice(["channels", "positions"])
     return op(name, **options)
 
 

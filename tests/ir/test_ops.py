@@ -17,9 +17,12 @@ OPERANDS = {
     "like": ["max_pool(2)", "upsample(2)", "identity"],
     "keep": ["capsule_lengths -> one_hot_max"],
 }
+TEXTS = {"over": ["channels", "positions", "columns", "channels columns"]}
+PATTERNED = ["rearrange", "einsum"]  # test_patterns.py draws those.
 CANDIDATES = [
     *(1, 2, 2, 3, 4, 8, 0, 0.25, True, False, (1, 2), (3, 2), (2, 12), (24,)),
     *("same", "valid", "nearest", "bilinear", "he", "he_fan_in", "pytorch"),
+    *("normal(0.5)", "truncated_normal(0.5)"),
 ]
 
 
@@ -34,12 +37,13 @@ def random_call(op, rng):
     for name, option in op.options.items():
         if (option.default is None and not option.follows) or rng.random() < 0.4:
             suitable = [c for c in CANDIDATES if option.kind.convert(c) is not None]
-            arguments.append(f"{name} = {spelled(rng.choice(suitable))}")
+            value = f'"{rng.choice(TEXTS[name])}"' if name in TEXTS else rng.choice(suitable)
+            arguments.append(f"{name} = {spelled(value)}")
     return f"{op.name}({', '.join(arguments)})"
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", [name for name in OPS if name not in PATTERNED])
 def test_operation_agrees_with_torch(name):
     op, rng, built = OPS[name], random.Random(name), 0
     while built < (25 if len(op.options) > 3 else 3):

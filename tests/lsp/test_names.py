@@ -25,7 +25,8 @@ def test_all_that_is_built_in_has_help():
     for name, symbol in reference.BUILT_IN.items():
         assert symbol.doc
         callee = getattr(built_in.BUILT_IN.names[name], "callee", None)
-        assert tuple(p.name for p in symbol.parameters) == (callee.parameters if callee else ())
+        parameters = callee.parameters if callee and name not in ("rearrange", "einsum") else ()
+        assert tuple(p.name for p in symbol.parameters) == parameters
 
 
 def test_declarations_are_the_parsers():

@@ -23,7 +23,8 @@ from archdsl.ir.terms import Term
 Number: TypeAlias = Fraction | float
 CHANNELS = "C"
 """The variable for the channels that enter a block."""
-_KINDS = {"resize": "pool"} | dict.fromkeys(("shape", "dropout", "merge", "opaque"), "other")
+_OTHER = ("shape", "dropout", "merge", "arithmetic", "opaque")
+_KINDS = {"resize": "pool"} | dict.fromkeys(_OTHER, "other")
 _LISTED = 3
 
 
@@ -48,7 +49,7 @@ def caption(steps: Sequence[Step], instances: Instances | None = None) -> str:
     first = ops[0]
     if any(type(op) is not type(first) for op in ops):
         return " or ".join(dict.fromkeys(op.caption() for op in ops))
-    if first.size_ports and len({step.shape.sides for step in steps}) == 1:
+    if first.operands and first.size_ports and len({step.shape.sides for step in steps}) == 1:
         return f"{first.caption()} to {show(steps[0].shape.sides)}"
     depthwise = is_depthwise(steps[0])
     if len(ops) == 1 and not depthwise:

@@ -200,7 +200,7 @@ class Translator:
         sides = [f.arithmetic("/", *pair) for pair in zip(whole, first, strict=True)] or [1]
         for other in sides[1:] if side < 0 else ():
             self.facts.assume(f.equal(sides[0], other), found=False)
-        return sides[max(side, 0)]
+        return sides[side if 0 <= side < len(sides) else 0]  # What never was a map has only one.
 
     def _call(self, name: str, result: Operand, parameters: list[Operand]) -> Term:
         """A function that rounds or chooses stays a function. Others are written out."""

@@ -1,16 +1,19 @@
 """Every operation. Importing this package fills `OPS`."""
 
 from archdsl.ir.op import OPS
-from archdsl.ir.ops import activations, capsules, channels, merges, norms, pools, resizing, weighted
+from archdsl.ir.ops import (  # noqa: F401
+    activations,
+    capsules,
+    channels,
+    elementwise,
+    merges,
+    norms,
+    patterned,
+    pools,
+    reductions,
+    resizing,
+    sources,
+    weighted,
+)
 
-__all__ = [
-    "OPS",
-    "activations",
-    "capsules",
-    "channels",
-    "merges",
-    "norms",
-    "pools",
-    "resizing",
-    "weighted",
-]
+__all__ = ["OPS"]

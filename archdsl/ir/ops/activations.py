@@ -89,9 +89,14 @@ class Selu(_Activation):
 
 
 class Gelu(_Activation):
-    """x·Φ(x), with the exact normal distribution."""
+    """x·Φ(x), with the exact normal distribution, or with tanh in its place if `approximate`."""
 
     name, torch_class = "gelu", "GELU"
+
+    approximate: Flag = False
+
+    def _arguments(self, shape: Shape) -> tuple[Code, ...]:
+        return (option("approximate", "tanh" if self.approximate else None),)
 
 
 class Silu(_Activation):
@@ -158,7 +163,7 @@ class Times(Op):
     """Multiplies by a fixed number."""
 
     name = "times"
-    category = "shape"
+    category = "arithmetic"
     keeps = "nothing"
 
     factor: Real

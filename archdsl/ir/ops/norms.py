@@ -120,6 +120,30 @@ class LayerNorm(_Affine):
         return self._built(self.init, kind, channels, option("eps", self.eps, 1e-5))
 
 
+class RmsNorm(_Affine):
+    """Divides by the root mean square of the channels. It has a scale, and no shift."""
+
+    name = "rms_norm"
+    takes = (Map, Vector, Tokens)
+
+    eps: Epsilon = 1e-6
+    init: Real = 1.0
+
+    def weights(self, *inputs: Shape) -> WeightShapes:
+        return {"weight": (inputs[0].channels,)}
+
+    def scratch(self, *inputs: Shape) -> int:
+        return inputs[0].size + prod(inputs[0].positions)
+
+    def caption(self) -> str:
+        return "RMS norm"
+
+    def module(self, *inputs: Shape) -> Code:
+        kind = "MapRMSNorm" if inputs[0].sides else "nn.RMSNorm"
+        channels = Constant("in_channels", inputs[0].channels)
+        return self._built(self.init, kind, channels, option("eps", self.eps))
+
+
 class InstanceNorm(_Affine):
     """Normalises each channel of each sample. With `affine`, the scale starts at `init`."""
 
@@ -190,22 +214,25 @@ class LocalResponseNorm(Op):
 
 
 class ChannelScale(Op):
-    """Multiplies each channel by a trainable number that starts at `init`."""
+    """Multiplies each channel by a trainable number that starts at `init`; `bias` adds another."""
 
     name = "channel_scale"
     category = "norm"
 
     init: Real = 1.0
+    bias: Flag = False
 
     def weights(self, *inputs: Shape) -> WeightShapes:
-        return {"weight": (inputs[0].channels,)}
+        return dict.fromkeys(
+            ("weight", "bias") if self.bias else ("weight",), (inputs[0].channels,)
+        )
 
     def caption(self) -> str:
         return "scale"
 
     def module(self, *inputs: Shape) -> Code:
         return call(
-            "ChannelScale",
+            "ChannelAffine" if self.bias else "ChannelScale",
             Constant("in_channels", inputs[0].channels),
             option("init", self.init, 1.0),
             option("spatial_dims", len(inputs[0]) - inputs[0].channel_dim, 2),

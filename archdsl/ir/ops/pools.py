@@ -11,7 +11,7 @@ from archdsl.ir.op import Op, Saves, TorchArguments, same_as
 from archdsl.ir.ops.windows import Sides, Sliding
 from archdsl.ir.options import Flag, Padding, PerSide
 from archdsl.ir.reach import Reach, Reads, scaled
-from archdsl.ir.shapes import Map, Shape, folded, is_unit, show, show_folded
+from archdsl.ir.shapes import Map, Shape, Tokens, Vector, folded, is_unit, show, show_folded
 from archdsl.ir.sizes import surely
 
 _INDEX = 2
@@ -105,11 +105,11 @@ class AvgPool(_Pool):
 
 
 class GlobalAvgPool(Op):
-    """The mean of each channel, as a C×1×1 map."""
+    """The mean of each channel, as a C×1×1 map. Of tokens it gives a vector."""
 
     name = "global_avg_pool"
     category = "pool"
-    takes = (Map,)
+    takes: ClassVar[tuple[type[Shape], ...]] = (Map, Tokens)
     keeps: ClassVar[Saves] = "nothing"
     takes_largest: ClassVar[bool] = False
 
@@ -117,18 +117,31 @@ class GlobalAvgPool(Op):
         return (1,) * len(shape.sides)
 
     def infer(self, *inputs: Shape) -> Shape:
+        if isinstance(inputs[0], Tokens):
+            return Vector((inputs[0].channels,))
         return Map.of(inputs[0].channels, self._sides(inputs[0]))
 
     def reads(self, inputs: Sequence[Shape]) -> Reads:
         sides = self._sides(inputs[0])
         return "all" if is_unit(sides) else tuple(map(_bins, inputs[0].sides, sides))
 
-    def scratch(self, *inputs: Shape) -> int:
-        return _INDEX * self.infer(*inputs).size * self.takes_largest
+    def saves(self, *inputs: Shape) -> Saves:
+        return "both" if self.takes_largest and not inputs[0].sides else self.keeps
 
-    def module(self, *inputs: Shape) -> Code:
+    def scratch(self, *inputs: Shape) -> int:
+        return _INDEX * self.infer(*inputs).size * (self.takes_largest and bool(inputs[0].sides))
+
+    def module(self, *inputs: Shape) -> Code | None:
+        if not inputs[0].sides:
+            return None
         sides, kind = self._sides(inputs[0]), "Max" if self.takes_largest else "Avg"
         return call(f"nn.Adaptive{kind}Pool{len(sides)}d", Constant("size", folded(sides)))
+
+    def function(self, *inputs: Shape) -> Code | None:
+        if inputs[0].sides:
+            return None
+        dims = option("dim", folded(tuple(range(1, len(inputs[0])))))
+        return Text(f"{{}}.{'amax' if self.takes_largest else 'mean'}({{}})", (X, dims))
 
 
 def _bins(source: int, result: int) -> Reach:
@@ -137,7 +150,7 @@ def _bins(source: int, result: int) -> Reach:
 
 
 class GlobalMaxPool(GlobalAvgPool):
-    """The largest value of each channel, as a C×1×1 map."""
+    """The largest value of each channel, in the same shape."""
 
     name = "global_max_pool"
     keeps, takes_largest = "input", True
@@ -147,6 +160,7 @@ class AdaptiveAvgPool(GlobalAvgPool):
     """Average pooling to a fixed `size`, whatever the input's."""
 
     name = "adaptive_avg_pool"
+    takes = (Map,)
     keeps = "input"
 
     size: PerSide

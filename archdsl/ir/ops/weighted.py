@@ -9,7 +9,7 @@ from archdsl.diagnostics import Fault
 from archdsl.ir.code import Code, Constant, call, option
 from archdsl.ir.op import Op, Saves, TorchArguments, WeightShapes
 from archdsl.ir.ops.windows import Sides, Sliding, leave_groups_to_torch
-from archdsl.ir.options import Count, Flag, Init, Margin, Padding, PerSide
+from archdsl.ir.options import Count, Flag, Init, Margin, Padding, PerSide, draw_of
 from archdsl.ir.reach import Reads, sampled
 from archdsl.ir.shapes import (
     Map,
@@ -29,9 +29,15 @@ from archdsl.ir.shapes import (
 def _initialised(layer: Code, init: Init) -> Code:
     if init == "pytorch":
         return layer
-    if isinstance(init, str):
+    if init in ("he", "he_fan_in"):
         return call("he_init", layer, option("fan_in", init == "he_fan_in", False))
-    return call("normal_init", layer, option("std", init))
+    return drawn(layer, init)
+
+
+def drawn(layer: Code, init: str | float) -> Code:
+    """The layer with its weight drawn from a distribution, or from a normal of this deviation."""
+    name, std = (isinstance(init, str) and draw_of(init)) or ("normal", init)
+    return call(f"{name}_init", layer, option("std", std))
 
 
 def _with_bias(weight: tuple[int, ...], width: int, bias: bool) -> WeightShapes:
@@ -43,7 +49,8 @@ class Conv(Sliding):
 
     `same` pads dilation·(kernel − 1)/2 on each side, at any stride. With an even kernel it puts
     the odd zero at the end, and needs stride 1. `init` is `he` (normal, by fan-out), `he_fan_in`,
-    `pytorch`, or the standard deviation of a normal; all but `pytorch` start the bias at zero.
+    `pytorch`, the standard deviation of a normal, or `truncated_normal(std)`, which is cut off at
+    two deviations; all but `pytorch` start the bias at zero.
     """
 
     name = "conv"

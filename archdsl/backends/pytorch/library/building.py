@@ -25,6 +25,13 @@ def normal_init(layer: nn.Module, std: float) -> nn.Module:
     return layer
 
 
+def truncated_normal_init(layer: nn.Module, std: float) -> nn.Module:
+    nn.init.trunc_normal_(layer.weight, std=std, a=-2 * std, b=2 * std)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
 def scale_init(norm: nn.Module, scale: float) -> nn.Module:
     nn.init.constant_(norm.weight, scale)
     return norm

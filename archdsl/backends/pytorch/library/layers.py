@@ -32,6 +32,14 @@ class LayerNorm3d(nn.LayerNorm):
         return x.permute(0, 4, 1, 2, 3)
 
 
+class MapRMSNorm(nn.RMSNorm):
+    """RMS norm over the channels at each position."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = F.rms_norm(x.movedim(1, -1), self.normalized_shape, self.weight, self.eps)
+        return x.movedim(-1, 1)
+
+
 class PixelShuffleNd(nn.Module):
     """nn.PixelShuffle for a map with any number of sides."""
 
@@ -68,6 +76,15 @@ class ChannelScale(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x * self.weight.view(self.shape)
+
+
+class ChannelAffine(ChannelScale):
+    def __init__(self, channels: int, init: float = 1.0, spatial_dims: int = 2) -> None:
+        super().__init__(channels, init, spatial_dims)
+        self.bias = nn.Parameter(torch.zeros(channels))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * self.weight.view(self.shape) + self.bias.view(self.shape)
 
 
 class DropPath(nn.Module):
