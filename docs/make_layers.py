@@ -18,6 +18,7 @@ SECTIONS = {
     "Arithmetic and free tensors": ("arithmetic",),
     "Rearranging": ("shape",),
     "Dropout": ("dropout",),
+    "Attention and embeddings": ("attention", "embedding"),
     "Capsules": ("capsule",),
 }
 INTRODUCTION = """\

@@ -5,10 +5,12 @@ from __future__ import annotations
 from archdsl.diagnostics import Fault, did_you_mean, listed
 from archdsl.elaborate.describing import describe
 from archdsl.elaborate.values import Tensor, Value
-from archdsl.ir.shapes import Map, require_kind, show
+from archdsl.ir.shapes import Capsules, Ids, Map, Shape, Tokens, Vector, show
 from archdsl.syntax import tree
 
 ATTRIBUTES = ("channels", "rows", "columns", "shape", "stride")
+"""These come before an inner label of their name. `.length` and `.kind` come after one."""
+_KINDS = {Vector: "vector", Map: "map", Tokens: "tokens", Ids: "ids", Capsules: "capsules"}
 
 
 def inner_label(tensor: Tensor, name: str) -> Tensor | None:
@@ -21,23 +23,30 @@ def size(tensor: Tensor, name: tree.Name) -> Value:
     owner, number = tensor.owner, tensor.number
     shape = owner.shapes[number]
     match name.text:
-        case "channels":
+        case "channels" if not isinstance(shape, Ids):
             return owner.axis(number, shape.channel_dim - 1)
         case "shape":
             return tuple([owner.axis(number, axis) for axis in range(len(shape))])
-        case "rows" | "columns":
-            require_kind(shape, f".{name.text}", Map)
-            back = min(len(shape.sides), 2) if name.text == "rows" else 1
-            return owner.axis(number, len(shape) - back)
+        case "kind":
+            return next(word for kind, word in _KINDS.items() if isinstance(shape, kind))
+        case "rows" | "columns" if len(shape.sides) == 1:
+            return owner.axis(number, 1)
+        case "rows" | "columns" | "length" if name.text in _sizes(shape):
+            return owner.axis(number, shape.axis_names().index(f".{name.text}"))
     prefix = f"{tensor.label}."
     members = [label.removeprefix(prefix) for label in owner.labels if label.startswith(prefix)]
-    known = [*ATTRIBUTES, *[member for member in members if "." not in member]]
+    known = [*_sizes(shape), "shape", "stride", *[each for each in members if "." not in each]]
     hint = {"width": "write `.channels`, or `.columns`", "height": "write `.rows`"}.get(name.text)
     raise Fault(
         f"{describe(tensor)} ({show(shape)}) has no `{name.text}`",
         hint or did_you_mean(name.text, known) or f"it has {listed(known)}",
         name.span,
     )
+
+
+def _sizes(shape: Shape) -> list[str]:
+    names = ("channels", "rows", "columns", "length")
+    return [name for name in names if f".{name}" in shape.axis_names()]
 
 
 def stride(tensor: Tensor, since: Tensor) -> Value:

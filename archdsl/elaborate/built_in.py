@@ -10,11 +10,12 @@ from archdsl.ir.options import WORDS
 RESIDUAL = Intrinsic("residual", ("body", "shortcut"), ("body",))
 IDENTITY = Intrinsic("identity", (), ())
 NONE = Intrinsic("none", (), ())
+IDS = Intrinsic("ids", ("count",), ("count",))
 BUILT_IN = SharedScope(
     None,
     {word: word for word in WORDS}
     | {
         callee.name: callee.bare
-        for callee in (*map(Primitive, OPS.values()), RESIDUAL, IDENTITY, NONE, *FUNCTIONS)
+        for callee in (*map(Primitive, OPS.values()), RESIDUAL, IDENTITY, NONE, IDS, *FUNCTIONS)
     },
 )

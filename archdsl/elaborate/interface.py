@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from archdsl.diagnostics import Fault, Span
+from archdsl.elaborate.built_in import BUILT_IN, IDS
 from archdsl.elaborate.context import Frame
 from archdsl.elaborate.describing import describe
 from archdsl.elaborate.reporting import origins
-from archdsl.elaborate.values import Arguments, Site, Tensor, Value, plain
+from archdsl.elaborate.values import Arguments, Bound, Callee, Site, Tensor, Value, plain
 from archdsl.ir.derivation import Expression, Operand
 from archdsl.ir.ops.merges import Fallback
 from archdsl.ir.options import SHAPE
-from archdsl.ir.shapes import Shape, show, written
+from archdsl.ir.shapes import Ids, Shape, Tokens, show, written
 from archdsl.syntax import tree
 
 _SMALLEST_IMAGE = 28
+_KINDS: dict[Callee, type[Shape]] = {BUILT_IN.names["tokens"].callee: Tokens, IDS: Ids}
+_EXAMPLES = {"tokens": "tokens(197, 768)", "ids": "ids(1024)"}
 
 
 class Interface:
@@ -50,14 +53,18 @@ class Interface:
 
     def _shape(self, run: Frame, node: tree.Input, name: str) -> tuple[Shape, tuple[Operand, ...]]:
         """The shape, and the expression of each axis."""
-        site = (node.shape, run.scope)
+        site, declared = (node.shape, run.scope), node.shape
         if name not in self._given:
-            value = run.evaluator.value(node.shape, run.scope, run.defaults)
-            shape, axes = _checked(plain(value), site), value if type(value) is tuple else (value,)
-            return shape, tuple(map(run.into.derivation.express, axes))
-        site, declared = self._sites.get(name, site), node.shape
-        shape = _checked(self._given[name], site)
-        if isinstance(declared, tree.Literal) and type(declared.value) is tuple:
+            kind, axes = _parts(run.evaluator.value(declared, run.scope, run.defaults), site)
+            return _checked(kind, plain(axes), site), tuple(map(run.into.derivation.express, axes))
+        site = self._sites.get(name, site)
+        kind, axes = _parts(self._given[name], site)
+        if not kind and isinstance(declared, tree.Call) and isinstance(declared.callee, tree.Name):
+            # Bare numbers change the size of tokens or ids, and not their kind.
+            like = run.evaluator.callee(declared.callee, run.scope, run.defaults).callee
+            kind = like if like in _KINDS else None
+        shape = _checked(kind, plain(axes), site)
+        if not kind and isinstance(declared, tree.Literal) and type(declared.value) is tuple:
             _refuse_missing_channels(shape, written(declared.value), site)
         return shape, tuple(shape)
 
@@ -102,15 +109,40 @@ def missing_input(span: Span) -> Fault:
     return Fault("the network's input is not declared before its layers", hint, span)
 
 
-def _checked(value: Value, site: Site) -> Shape:
-    numbers = SHAPE.convert(value)
+def _parts(value: Value, site: Site) -> tuple[Callee | None, tuple[Value, ...]]:
+    """`tokens` or `ids`, if an input's value is a call of one, and its axes."""
+    if type(value) is Bound and value.callee in _KINDS:
+        given = value.arguments
+        return value.callee, tuple([given[p] for p in value.callee.parameters if p in given])
+    if type(value) is tuple or type(plain(value)) is int:
+        return None, value if type(value) is tuple else (value,)
+    raise _not_a_shape(value, site)
+
+
+def _not_a_shape(value: Value, site: Site) -> Fault:
+    return Fault(
+        f"an input must be {SHAPE.meaning}, but is {describe(value)}",
+        "leave out the batch" if type(value) is tuple and len(value) == 5 else None,
+        site[0].span,
+        origins(site),
+    )
+
+
+def _checked(kind: Callee | None, axes: tuple[Value, ...], site: Site) -> Shape:
+    numbers = SHAPE.convert(axes)
+    if kind:
+        if not isinstance(numbers, tuple) or len(numbers) != len(kind.parameters):
+            form = f"{kind.name}({', '.join(kind.parameters)})"
+            raise Fault(
+                f"this input is `{form}`, with whole numbers of at least 1, "
+                f"but is given {describe(axes)}",
+                f"write it as in `{_EXAMPLES[kind.name]}`",
+                site[0].span,
+                origins(site),
+            )
+        return _KINDS[kind](numbers)
     if not isinstance(numbers, tuple):
-        raise Fault(
-            f"an input must be {SHAPE.meaning}, but is {describe(value)}",
-            "leave out the batch" if type(value) is tuple and len(value) == 5 else None,
-            site[0].span,
-            origins(site),
-        )
+        raise _not_a_shape(axes[0] if len(axes) == 1 else axes, site)
     shape = written(numbers)
     # One column of many unequal rows is a signal, not an image, and is left alone.
     if (

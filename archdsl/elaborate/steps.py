@@ -9,7 +9,7 @@ from typing import Any
 
 from archdsl.diagnostics import Fault, Source, Span, listed
 from archdsl.elaborate.binding import check_replacement, replaceable
-from archdsl.elaborate.built_in import IDENTITY, RESIDUAL
+from archdsl.elaborate.built_in import IDENTITY, IDS, NONE, RESIDUAL
 from archdsl.elaborate.calls import BlockCall, Calls
 from archdsl.elaborate.context import Context
 from archdsl.elaborate.deriving import is_argument, items, pinned
@@ -98,6 +98,8 @@ class Runner(Context):
             return residual(self, arguments, bound, into, x, defaults, span)
         if type(callee) is Written and isinstance(callee.syntax, tree.Definition):
             return self._block(callee, arguments, bound, into, x, defaults, span)
+        if callee is IDS:
+            raise Fault("`ids` is a kind of input, and no layer", "write `input ids(1024)`")
         if callee.noun == "function":
             raise Fault(f"`{callee.name}` is a function, and gives a value rather than a layer")
         raise Fault(
@@ -149,6 +151,10 @@ class Runner(Context):
             arguments = {name: v for name, v in arguments.items() if name != BRANCHES}
         for name in kind.operands:
             inputs.append(self.apply(arguments[name], into, x, defaults, span))
+        if kind.optional_operand in arguments:
+            arguments = dict(arguments)
+            if (operand := arguments.pop(kind.optional_operand)) is not NONE.bare:
+                inputs.append(self.apply(operand, into, x, defaults, span))
         if not arguments:
             return into.add_layer(_op(layer, ()), tuple(inputs), span)[0]
         options: list[tuple[str, Operand | tuple[Operand, ...]]] = []

@@ -53,7 +53,8 @@ class Primitive(Callee):
 
     def __init__(self, op: type[Op]) -> None:
         needed = [name for name, o in op.options.items() if o.default is None and not o.follows]
-        super().__init__(op.name, (*op.operands, *op.options), (*op.operands, *needed))
+        last = [op.optional_operand] if op.optional_operand else []
+        super().__init__(op.name, (*op.operands, *op.options, *last), (*op.operands, *needed))
         self.op = op
         self.followers = [(name, o.follows) for name, o in op.options.items() if o.follows]
 

@@ -24,6 +24,8 @@ Category = Literal[
     "arithmetic",
     "dropout",
     "capsule",
+    "attention",
+    "embedding",
     "opaque",
 ]
 Saves: TypeAlias = Literal[
@@ -144,6 +146,8 @@ class Op(_Frozen):
     """The kinds of tensor that its inputs may be."""
     operands: ClassVar[tuple[str, ...]] = ()
     """Arguments that are chains or labels, and become further inputs."""
+    optional_operand: ClassVar[str] = ""
+    """One more, after the options in its signature. It is the last input, unless it is `none`."""
     size_ports: ClassVar[tuple[int, ...]] = ()
     """The inputs of which it reads only the size."""
     branches: ClassVar[tuple[int, int | None] | None] = None
@@ -273,6 +277,7 @@ class Op(_Frozen):
         for name, (_, default, follows) in cls.options.items():
             shown = follows or _spelled(default)
             parts.append(name if default is None and not follows else f"{name} = {shown}")
+        parts += [f"{cls.optional_operand} = none"] * bool(cls.optional_operand)
         return f"{cls.name}({', '.join(parts)})" if parts else cls.name
 
 

@@ -101,9 +101,11 @@ SHAPE = Kind("a shape of one to four whole numbers, such as 3x32x32", tuple, mos
 
 Count: TypeAlias = Annotated[int, Kind("a whole number of at least 1", int, ge=1)]
 Offset: TypeAlias = Annotated[int, Kind("a whole number of at least 0", int, ge=0)]
+Index: TypeAlias = Annotated[int, Kind("a whole number", int, ge=-limits.SIZE)]
 Flag: TypeAlias = Annotated[bool, Kind("`true` or `false`", bool)]
 Real: TypeAlias = Annotated[float, Kind("a number", float)]
 Positive: TypeAlias = Annotated[float, Kind("a number above 0", float, gt=0)]
+Deviation: TypeAlias = Annotated[float, Kind("a standard deviation", float, ge=0)]
 Epsilon: TypeAlias = Annotated[float, Kind("a number between 0 and 1", float, gt=0, lt=1)]
 Share: TypeAlias = Annotated[float, Kind("a number from 0 to 1", float, ge=0, le=1)]
 Rate: TypeAlias = Annotated[float, Kind("a number of at least 0 and below 1", float, ge=0, lt=1)]

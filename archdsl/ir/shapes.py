@@ -131,13 +131,22 @@ class Tokens(Shape):
 
 
 class Windows(Tokens):
-    """(windows, *positions, channels). Attention stays within each window."""
+    """(*counts, *window, channels): how many lie along each side of a grid, and their sides."""
 
     __slots__ = ()
     noun = "windows of tokens"
 
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return self[: len(self) // 2]
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        return self[len(self) // 2 : -1]
+
     def axis_names(self) -> tuple[str, ...]:
-        return (".windows", *_SIDES[len(self) - 2], ".channels")
+        sides = _SIDES[len(self) // 2]
+        return (*[f".window_{side[1:]}" for side in sides], *sides, ".channels")
 
 
 class Ids(Shape):
@@ -199,6 +208,14 @@ def require_kind(shape: Shape, layer: str, *kinds: type[Shape]) -> None:
         (Map, Vector): "put `flatten` before it, or `global_avg_pool -> flatten`",
         (Capsules, Vector): "put `flatten` before it",
         (Map, Capsules): "put `capsules(size)` before it",
+        (Map, Tokens): "put `tokens` before it",
+        (Vector, Tokens): "put `tokens` before it",
+        (Tokens, Map): "put `to_map` before it",
+        (Tokens, Vector): "put `token(0)` or `global_avg_pool` before it",
+        (Tokens, Windows): "put `windows(size)` before it",
+        (Windows, Map): "put it after the windows are joined again, and after `to_map`",
+        (Ids, kinds[0]): "put `embedding(words, width)` before it",
+        (type(shape), Ids): "declare the input as `ids(count)`",
     }
     hint = hints.get((type(shape), kinds[0]), "`reshape` gives a tensor another shape")
     raise Fault(f"`{layer}` needs {kinds[0].noun}, but gets {shape.noun} of {show(shape)}", hint)

@@ -22,6 +22,9 @@ class Variable:
     def larger(self, other: int) -> int:
         raise NotImplementedError
 
+    def smaller(self, other: int) -> int:
+        raise NotImplementedError
+
     def may_differ(self, other: int) -> bool:
         raise NotImplementedError
 
@@ -40,6 +43,12 @@ def larger(a: int, b: int) -> int:
     if isinstance(a, Variable):
         return a.larger(b)
     return b.larger(a) if isinstance(b, Variable) else max(a, b)
+
+
+def smaller(a: int, b: int) -> int:
+    if isinstance(a, Variable):
+        return a.smaller(b)
+    return b.smaller(a) if isinstance(b, Variable) else min(a, b)
 
 
 def may_differ(a: int, b: int) -> bool:

@@ -38,6 +38,7 @@ def _layer(op: type[Op]) -> Symbol:
 
 
 _INTRINSICS = {
+    "ids(count)": "As an `input`: a sequence of token ids, for `embedding`.",
     "residual(body, shortcut = identity)": "The body in braces plus the shortcut. A shortcut block "
     "is handed the `channels` and the `stride` of the body.",
     "identity": "Passes its input on.",
@@ -86,6 +87,8 @@ ATTRIBUTES = _symbols(
         "channels": "The tensor's channels, or a vector's length.",
         "rows": "The height of a feature map.",
         "columns": "The width of a feature map.",
+        "length": "The count of tokens or ids in a sequence, or the side of a 1-D map.",
+        "kind": 'One of "vector", "map", "tokens", "ids" and "capsules".',
         "shape": "The tensor's shape as a list, without the batch.",
         "stride": "The product of the strides from the input of this block to the tensor.",
     },

@@ -6,6 +6,7 @@ from itertools import count
 
 import pytest
 from support.graphs import straight
+from support.token_specs import without_token_ops
 
 from archdsl.diagnostics import Fault
 from archdsl.ir import terms
@@ -76,7 +77,7 @@ NUMBERS = (0, 1, 2, 3, 4, 0.5, True)
 CANDIDATES = {"over": ("rows", "positions"), "pattern": ("c h w -> (c h) w", "b c h w -> b w h c")}
 
 
-@pytest.mark.parametrize("name", ON_ONE_MAP)
+@pytest.mark.parametrize("name", without_token_ops(ON_ONE_MAP))
 def test_a_shape_rule_gives_a_formula_that_holds_at_other_sizes(name):
     """It would not if the rule chose its result by branching on a side."""
     rng, compared = random.Random(name), 0

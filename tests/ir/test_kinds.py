@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.counting import kept_bytes, measure, shapes
 from support.graphs import SPAN, finished, run, straight
+from support.token_specs import without_token_ops
 
 import archdsl
 from archdsl.analysis.summary import summarise
@@ -57,7 +58,7 @@ def random_graphs(name, sides, count):
 
 
 @pytest.mark.parametrize("sides", [1, 3])
-@pytest.mark.parametrize("name", ON_MAPS)
+@pytest.mark.parametrize("name", without_token_ops(ON_MAPS))
 def test_shape_costs_and_memory_agree_with_torch(name, sides):
     for layer, graph in random_graphs(name, sides, 6 if len(OPS[name].options) > 3 else 2):
         model, shape = build(graph, plain=True), graph.input_shapes[0]

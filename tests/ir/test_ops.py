@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from support.counting import measure, shapes
+from support.token_specs import without_token_ops
 from torch import nn
 
 import archdsl
@@ -43,7 +44,7 @@ def random_call(op, rng):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("name", [name for name in OPS if name not in PATTERNED])
+@pytest.mark.parametrize("name", [n for n in without_token_ops(OPS) if n not in PATTERNED])
 def test_operation_agrees_with_torch(name):
     op, rng, built = OPS[name], random.Random(name), 0
     while built < (25 if len(op.options) > 3 else 3):

@@ -212,6 +212,11 @@ class Formula(Variable):
             return self
         return Formula(max(self.value, value), f.extreme("max", self.term, term), self.facts)  # type: ignore[arg-type]
 
+    def smaller(self, other: Any) -> Any:
+        value, term = (other.value, other.term) if type(other) is Formula else (other, other)
+        least, result = f.extreme("min", self.term, term), min(self.value, value)
+        return Formula(result, least, self.facts) if type(least) is Sum else result
+
     def may_differ(self, other: Any) -> bool:
         term = other.term if type(other) is Formula else other
         runs = holds(self.term, RUNTIME) or holds(term, RUNTIME)

@@ -3,9 +3,11 @@
 from archdsl.ir.op import OPS
 from archdsl.ir.ops import (  # noqa: F401
     activations,
+    attention,
     capsules,
     channels,
     elementwise,
+    embeddings,
     merges,
     norms,
     patterned,
@@ -13,6 +15,8 @@ from archdsl.ir.ops import (  # noqa: F401
     reductions,
     resizing,
     sources,
+    token_windows,
+    tokens,
     weighted,
 )
 

@@ -1,0 +1,235 @@
+"""Attention and its tables. Tokens are batch × positions × channels."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Embedding(nn.Embedding):
+    """Looks ids up. Given tokens, it scores every word, as a tied output layer."""
+
+    def __init__(self, words: int, width: int, std: float = 0.02) -> None:
+        super().__init__(words, width)
+        nn.init.normal_(self.weight, std=std)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return look_up_or_score(input, self.weight)
+
+
+@torch.fx.wrap
+def look_up_or_score(x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    return F.linear(x, table) if x.is_floating_point() else F.embedding(x, table)
+
+
+class ClassToken(nn.Module):
+    def __init__(self, channels: int, count: int = 1, std: float = 0.02) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(std * torch.randn(count, channels))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([self.weight.expand(x.shape[0], -1, -1), x], dim=1)
+
+
+class Positions(nn.Module):
+    def __init__(self, *shape: int, std: float = 0.02) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(std * torch.randn(shape))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.weight.expand_as(x)
+
+
+class SequencePositions(nn.Module):
+    """Learned positions for a sequence of up to `length` tokens."""
+
+    def __init__(self, length: int, channels: int, std: float = 0.02) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(std * torch.randn(length, channels))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.weight.narrow(0, 0, x.shape[1])
+
+
+def rotate(x: torch.Tensor, size: int, base: float) -> torch.Tensor:
+    """Rotary positions in heads of `size` channels. The angles are in float32."""
+    places = torch.arange(x.shape[1], dtype=torch.float32, device=x.device)
+    steps = torch.arange(0, size, 2, dtype=torch.float32, device=x.device)
+    angles = places[:, None, None] * (1 / base ** (steps / size))
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    a, b = torch.unflatten(x, -1, (-1, 2, size // 2)).unbind(-2)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).flatten(2)
+
+
+def split_heads(x: torch.Tensor, heads: int) -> torch.Tensor:
+    """To batch × heads × tokens × size."""
+    return torch.unflatten(x.flatten(1, -2), -1, (heads, -1)).transpose(1, 2)
+
+
+class Attend(nn.Module):
+    """Multi-head scaled dot-product attention."""
+
+    def __init__(
+        self,
+        heads: int,
+        key_heads: int | None = None,
+        causal: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.heads, self.key_heads = heads, key_heads or heads
+        self.causal, self.dropout = causal, float(dropout)
+
+    def forward(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        out = F.scaled_dot_product_attention(
+            split_heads(query, self.heads),
+            split_heads(key, self.key_heads),
+            split_heads(value, self.key_heads),
+            attn_mask=mask,
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=self.causal,
+            enable_gqa=self.key_heads != self.heads,
+        )
+        return torch.unflatten(out.transpose(1, 2).flatten(2), 1, query.shape[1:-1])
+
+
+@torch.fx.wrap
+def as_mask(bias: torch.Tensor, query: torch.Tensor, causal: bool) -> torch.Tensor:
+    """A bias on the scores. It takes in the causal mask, as torch refuses both."""
+    mask = (bias[:, None, None] if bias.dim() == 2 else bias).to(query.dtype)
+    if causal:
+        queries = query.flatten(1, -2).shape[1]
+        mask = mask + mask.new_full([queries, mask.shape[3]], float("-inf")).triu(1)
+    return mask
+
+
+class AttendWithBias(nn.Module):
+    """Attention with a bias on its scores."""
+
+    def __init__(
+        self,
+        heads: int,
+        key_heads: int | None = None,
+        causal: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.attend, self.causal = Attend(heads, key_heads, dropout=dropout), causal
+
+    def forward(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        bias: torch.Tensor,
+    ) -> torch.Tensor:
+        out: torch.Tensor = self.attend(
+            query, key, value, as_mask(bias, query, self.causal)
+        )
+        return out
+
+
+class RelativeBias(nn.Module):
+    """A learned bias for each head and each offset between two tokens."""
+
+    def __init__(self, heads: int, sides: tuple[int, ...], std: float = 0.02) -> None:
+        super().__init__()
+        self.sides = list(sides)
+        offsets = math.prod(2 * side - 1 for side in sides)
+        self.weight = nn.Parameter(std * torch.randn(offsets, heads))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        bias = F.embedding(offset_index(x, self.sides), self.weight)
+        return bias.permute(2, 0, 1).contiguous().expand(x.shape[0], -1, -1, -1)
+
+
+@torch.fx.wrap
+def offset_index(x: torch.Tensor, sides: list[int]) -> torch.Tensor:
+    """For each pair of tokens, its row in a table of the offsets within `sides`."""
+    place, middle = torch.zeros(1, dtype=torch.long, device=x.device), 0
+    for dim, side in enumerate(sides):
+        count = x.shape[dim - len(sides) - 1]
+        if count > side:
+            raise ValueError(f"a relative bias for {side} tokens a side gets {count}")
+        steps = torch.arange(count, device=x.device)
+        place = (place[:, None] * (2 * side - 1) + steps).flatten()
+        middle = middle * (2 * side - 1) + side - 1
+    return place[:, None] - place + middle
+
+
+class AttendInWindows(nn.Module):
+    """Attention within each window. The bias is the same for all of them."""
+
+    def __init__(
+        self,
+        heads: int,
+        key_heads: int | None = None,
+        causal: bool = False,
+        dropout: float = 0.0,
+        shift: tuple[int, ...] = (0, 0),
+    ) -> None:
+        super().__init__()
+        self.attend = Attend(heads, key_heads, dropout=dropout)
+        self.causal, self.shift = causal, list(shift)
+
+    def forward(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        bias: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        sides = len(self.shift)
+        out = self.attend(
+            query.flatten(0, sides),
+            key.flatten(0, sides),
+            value.flatten(0, sides),
+            window_mask(query, key, bias, self.shift, self.causal),
+        )
+        return torch.unflatten(out, 0, query.shape[: sides + 1])
+
+
+@torch.fx.wrap
+def window_mask(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    bias: torch.Tensor | None,
+    shift: list[int],
+    causal: bool,
+) -> torch.Tensor | None:
+    """What is added to the scores, for each window of each sample."""
+    sides = len(shift)
+    seams = shift_mask(query, shift)
+    if bias is None and (causal or seams is not None):
+        keys = key.flatten(sides + 1, -2).shape[-2]
+        bias = query.new_zeros([keys]).expand(query.shape[0], -1)
+    if bias is None:
+        return None
+    windows = query.flatten(1, sides)
+    mask = as_mask(bias, windows[:, 0], causal)[:, None]
+    if seams is not None:
+        mask = mask + seams[:, None]
+    return mask.expand(-1, windows.shape[1], -1, -1, -1).flatten(0, 1)
+
+
+def shift_mask(windows: torch.Tensor, shift: list[int]) -> torch.Tensor | None:
+    """-100 between the tokens of a window that only the shift made neighbours."""
+    region = torch.zeros(1, 1, dtype=torch.long, device=windows.device)
+    is_shifted = False
+    for dim, step in enumerate(shift):
+        count, size = windows.shape[1 + dim], windows.shape[1 + len(shift) + dim]
+        step = step if count > 1 else 0
+        is_shifted = is_shifted or step > 0
+        places = torch.arange(count * size, device=windows.device)
+        wrapped = (places >= count * size - step).view(1, count, 1, size)
+        region = (2 * region[:, None, :, None] + wrapped).flatten(2).flatten(0, 1)
+    if not is_shifted:
+        return None
+    return -100 * (region[:, :, None] != region[:, None]).to(windows.dtype)
