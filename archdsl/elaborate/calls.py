@@ -5,13 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
-from archdsl.elaborate.context import Replacements
 from archdsl.elaborate.deriving import is_argument
 from archdsl.elaborate.replay import Pattern, Replay
 from archdsl.elaborate.reporting import Reporter
-from archdsl.elaborate.values import Arguments, Bound, Defaults, Tensor, Value, Written, key_of
+from archdsl.elaborate.values import (
+    Arguments,
+    Bound,
+    Defaults,
+    Replacements,
+    Shared,
+    Tensor,
+    Value,
+    Written,
+    key_of,
+)
 from archdsl.ir.derivation import Scalar
-from archdsl.ir.graph import Block
+from archdsl.ir.graph import Block, Weights
 from archdsl.ir.shapes import Shape
 from archdsl.syntax import tree
 
@@ -59,6 +68,9 @@ class BlockCall(NamedTuple):
 
     def traits(self) -> dict[str, str]:
         return {n: v.callee.name for n, v in self.arguments.items() if type(v) is Bound}
+
+    def shared(self) -> dict[Weights, str]:
+        return {v.weights: n for n, v in self.arguments.items() if type(v) is Shared}
 
     def defaults(self) -> dict[str, Scalar]:
         return {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Self, TypeAlias
+from typing import Self
 
 from archdsl.diagnostics import Fault, Span
 from archdsl.elaborate.deriving import named
@@ -12,8 +12,8 @@ from archdsl.elaborate.expressions import Evaluator
 from archdsl.elaborate.reporting import Reporter
 from archdsl.elaborate.values import (
     POISON,
-    Callee,
     Defaults,
+    Replacements,
     Scope,
     SharedScope,
     Tensor,
@@ -24,9 +24,6 @@ from archdsl.ir.builder import UNKNOWN, BlockBuilder
 from archdsl.ir.graph import BlockKind, Role
 from archdsl.ir.shapes import Shape
 from archdsl.syntax import tree
-
-Replacements: TypeAlias = tuple[tuple[Callee, Value, int], ...]
-"""What is replaced, by what, and how many of the replacements were in force before it."""
 
 
 class Context(ABC):

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Literal
 
 from archdsl.diagnostics import Fault
-from archdsl.elaborate.values import NUMBERS, Bound, Chain, Tensor, Value, plain
+from archdsl.elaborate.values import NUMBERS, Bound, Chain, Shared, Tensor, Value, plain
 
 
 def describe(value: Value, depth: int = 0) -> str:
@@ -32,6 +32,8 @@ def describe(value: Value, depth: int = 0) -> str:
             return f"[{', '.join(items)}]"
         case Bound():
             return f"the {value.callee.noun} `{value.callee.name}`"
+        case Shared():
+            return f"the shared chain `{value.weights.name}`"
         case Tensor():
             return f"the tensor `{value.label or 'input'}`"
     return "a chain" if isinstance(value, Chain) else "a body"

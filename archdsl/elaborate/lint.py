@@ -61,6 +61,8 @@ def _unused_in_body(item: tree.Definition, used: set[str]) -> Iterator[Diagnosti
     for node in item.body.statements:
         if isinstance(node, tree.Let) and isinstance(node.value, tree.Chain):
             name, hint = node.name, "`let` only names a chain; write the name as a step to run it"
+        elif isinstance(node, tree.Shared):
+            name, hint = node.name, "`shared` only declares it; write the name as a step to run it"
         elif isinstance(node, tree.Input) and node.label:
             name, hint = node.label, "the module will ask for it all the same; use it or remove it"
         else:

@@ -51,6 +51,7 @@ class Pattern:
             and all(group.shapes[0].sides for group in groups[1:])
             and block.arguments == block.derivation.values
             and not (block.derivation.captured or block.derivation.frozen or block.shared)
+            and not any(group.owns for group in groups)
             and not block.derivation.unrecorded
         )
 
@@ -181,7 +182,8 @@ class Replay:
         strides = strides if definition else [over(stride, strides[0]) for stride in strides]
         arguments, derivation = (self._values, self._derivation) if definition else ({}, None)
         parts = (tuple(nodes), block.inputs, block.outputs, shapes, tuple(strides), block.labels)
-        return Block(block.kind, block.name, arguments, *parts, derivation, block.marks, definition)
+        origin = (derivation, block.marks, definition)
+        return Block(block.kind, block.name, arguments, *parts, *origin, None, block.ports)
 
 
 @lru_cache(maxsize=4096)

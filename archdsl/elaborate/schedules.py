@@ -178,6 +178,8 @@ def _count(run: Frame, body: tree.Body, scope: Scope) -> Value:
             poison(node, scope)
         if isinstance(node, tree.Line | tree.Stage | tree.Input) and node.label:
             scope.names[node.label.text] = POISON
+        elif isinstance(node, tree.Shared):
+            scope.names[node.name.text] = POISON
     return total
 
 
@@ -204,7 +206,7 @@ def poison(node: tree.Statement, scope: Scope) -> None:
     """Marks the names that a failed statement would have given, so that their uses stay quiet."""
     nodes = tree.walk(node) if isinstance(node, tree.If | tree.Schedule) else [node]
     for inner in nodes:
-        if isinstance(inner, tree.Line | tree.Stage | tree.Input | tree.Let) and (
+        if isinstance(inner, tree.Line | tree.Stage | tree.Input | tree.Let | tree.Shared) and (
             name := tree.declared_name(inner)
         ):
             scope.names.setdefault(name.text, POISON)

@@ -10,14 +10,18 @@ from archdsl.diagnostics import Fault, LimitFault, Span
 from archdsl.elaborate import stages
 from archdsl.elaborate.binding import check_replacement, name_arguments, replaceable
 from archdsl.elaborate.context import Context, Frame
+from archdsl.elaborate.describing import describe
 from archdsl.elaborate.interface import Interface
 from archdsl.elaborate.reporting import origins
 from archdsl.elaborate.schedules import Schedules, poison, scheduled
 from archdsl.elaborate.values import (
+    RUNNABLE,
     Bound,
+    Chain,
     Defaults,
     Poisoned,
     Scope,
+    Shared,
     Tensor,
 )
 from archdsl.ir.builder import BlockBuilder
@@ -63,7 +67,7 @@ class BodyRun(Frame):
             except (Fault, Poisoned) as error:
                 self._recover(error, node.span, depth)
                 poison(node, self.scope)
-                if type(node) is not tree.Let:
+                if type(node) is not tree.Let and type(node) is not tree.Shared:
                     self.x = self.into.tensor()
 
     def _recover(self, error: Fault | Poisoned, span: Span, depth: int) -> None:
@@ -127,9 +131,24 @@ class BodyRun(Frame):
         self, kind: BlockKind, label: tree.Name, span: Span, fill: Callable[[BlockBuilder], int]
     ) -> None:
         self.check_label(label)
-        name = label.text + "_" * (bool(self._suffix) and label.text[-1].isdigit()) + self._suffix
+        name = self._numbered(label.text)
         self.x = self.runner.nest(kind, name, "label", self.into, self.x, span, fill)
         self.scope.names[label.text] = Tensor(self.into, self.x, self.into.nodes[-1].name)
+
+    def _numbered(self, name: str) -> str:
+        """The name with the number of the pass, in a loop."""
+        return name + "_" * (bool(self._suffix) and name[-1].isdigit()) + self._suffix
+
+    def _shared(self, node: tree.Shared) -> None:
+        self.check_label(node.name)
+        value = self.evaluator.step(node.chain, self.scope, self.defaults)
+        if type(value) not in RUNNABLE:
+            hint = "write the layers themselves, as in `shared head = conv(64, 3) -> relu`"
+            message = f"a layer, block or chain can be shared, but this is {describe(value)}"
+            raise Fault(message, hint, node.chain.span)
+        chain = Chain(((value, node.chain.span),), self.defaults)
+        weights = self.into.own(self._numbered(node.name.text))
+        self.scope.names[node.name.text] = Shared(weights, chain, self.runner.replacements)
 
     def need_input(self, span: Span) -> None:
         if self.interface:
@@ -227,6 +246,7 @@ _RULES: dict[type, Callable[[BodyRun, Any], None]] = {
     tree.Default: BodyRun._default,
     tree.Replace: BodyRun._replace,
     tree.Let: BodyRun._let,
+    tree.Shared: BodyRun._shared,
     tree.Require: BodyRun._require,
     tree.If: BodyRun._if,
     tree.For: BodyRun._for,

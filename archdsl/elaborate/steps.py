@@ -18,6 +18,7 @@ from archdsl.elaborate.habits import refuse_written_input_channels, suspect_argu
 from archdsl.elaborate.interface import Interface
 from archdsl.elaborate.reporting import Reporter, origins
 from archdsl.elaborate.residual import residual
+from archdsl.elaborate.sharing import use_shared
 from archdsl.elaborate.statements import BodyRun
 from archdsl.elaborate.tensors import as_layer
 from archdsl.elaborate.values import (
@@ -32,6 +33,7 @@ from archdsl.elaborate.values import (
     Poisoned,
     Primitive,
     Scope,
+    Shared,
     Tensor,
     Value,
     Written,
@@ -73,6 +75,8 @@ class Runner(Context):
             if type(value) is Body:
                 run = BodyRun(self, into, x, Scope(value.scope), value.defaults)
                 return run.statements(value.syntax)
+            if type(value) is Shared:
+                return use_shared(self, value, into, x, span)
             raise not_a_step(value)
         except Fault as fault:
             raise fault.at(span) from None

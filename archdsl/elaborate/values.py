@@ -14,11 +14,12 @@ from typing import Any, NamedTuple, TypeAlias
 from archdsl.diagnostics import Source, Span
 from archdsl.ir.builder import BlockBuilder
 from archdsl.ir.derivation import Derived
+from archdsl.ir.graph import Block, Weights
 from archdsl.ir.op import Op
 from archdsl.syntax import tree
 
 Value: TypeAlias = Any
-"""A number, flag, string or `Derived`, a tuple of values, a `Bound`, `Chain`, `Body` or `Tensor`.
+"""A number, flag, string or `Derived`, a tuple of values, one of `RUNNABLE`, or a `Tensor`.
 
 The evaluator tells them apart by `type(value)`, which narrows no union for a type checker.
 `isinstance` would, but is slow for `Fraction` and takes a flag for a number.
@@ -208,7 +209,22 @@ class Tensor:
         self.owner, self.number, self.label = owner, number, label
 
 
-RUNNABLE = (Bound, Chain, Body)
+class Shared:
+    """A chain with one set of weights, and the replacements in force where it was declared.
+
+    `first` is the block of its first use and the place of that use, which the others must match.
+    """
+
+    __slots__ = ("chain", "first", "replacements", "weights")
+
+    def __init__(self, weights: Weights, chain: Chain, replacements: Replacements) -> None:
+        self.weights, self.chain, self.replacements = weights, chain, replacements
+        self.first: tuple[Block, Span] | None = None
+
+
+Replacements: TypeAlias = tuple[tuple[Callee, Value, int], ...]
+"""What is replaced, by what, and how many of the replacements were in force before it."""
+RUNNABLE = (Bound, Chain, Body, Shared)
 
 
 def plain(value: Value) -> Value:

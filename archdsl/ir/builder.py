@@ -10,10 +10,9 @@ from archdsl import limits
 from archdsl.diagnostics import Fault, LimitFault, Span
 from archdsl.ir.allocation import new
 from archdsl.ir.derivation import Applied, Called, Derivation, Derived, Entered, Operand, Written
-from archdsl.ir.graph import Block, BlockKind, Definition, Node, Role, Weights
+from archdsl.ir.graph import NO_PORTS, Block, BlockKind, Definition, Node, Role, Weights
 from archdsl.ir.op import Op
 from archdsl.ir.shapes import Shape, Stride, over, show, stride_on, times
-from archdsl.ir.unfold import open_all, unfold
 
 UNKNOWN = Shape()
 """The shape of a tensor after an error. What reads it is skipped, so errors do not cascade."""
@@ -57,7 +56,7 @@ class BlockBuilder:
 
     __slots__ = (
         *("parent", "derivation", "shapes", "strides", "marks", "nodes", "labels", "inputs"),
-        *("borrows", "_names", "_counts", "_size", "_layouts"),
+        *("borrows", "_names", "_counts", "_size", "ports"),
     )
 
     def __init__(
@@ -86,7 +85,7 @@ class BlockBuilder:
         self._names: set[str] = set()
         self._counts: dict[str, int] = {}
         self._size = 0
-        self._layouts: dict[Weights, object] = parent._layouts if parent else {}
+        self.ports = NO_PORTS
 
     def child(self, entry: int, derivation: Derivation | None = None) -> BlockBuilder:
         return BlockBuilder(self.shapes[entry], self, entry, derivation)
@@ -175,8 +174,6 @@ class BlockBuilder:
         mark = self.derivation.record(entry, len(results))
         if not results:
             return inputs[:1]
-        if weights:
-            self._share(weights, (params, op.weights(*shapes)))
         stride = strides[inputs[carrier]]
         stride = times(stride, step) if step else stride
         outputs: tuple[int, ...] = ()
@@ -191,12 +188,11 @@ class BlockBuilder:
         self._append(new(Node, (*fields, "", weights, None, mark)), 1)
         return outputs
 
-    def _share(self, weights: Weights, layout: object) -> None:
-        if self._layouts.setdefault(weights, layout) != layout:
-            raise Fault(
-                f"the shared weights of `{weights.name}` have other shapes here than at first",
-                "every use needs the same channels",
-            )
+    def own(self, name: str) -> Weights:
+        """New shared weights, of which each instance of this block has its own."""
+        weights = Weights.new(self._claim(name))
+        self.ports = self.ports._replace(owns=(*self.ports.owns, weights))
+        return weights
 
     def add_block(
         self,
@@ -212,8 +208,6 @@ class BlockBuilder:
 
         `arguments` has the expression for each number that the block was given.
         """
-        if weights:
-            self._share(weights, _layout(block))
         marks, mark = [block.marks[tensor] for tensor in block.outputs], -1
         if callee := block.derivation:
             if callee.captured:
@@ -233,7 +227,7 @@ class BlockBuilder:
         name = self._claim(name) if name else self._counted(block.name)
         fields = (name, block, inputs, outputs, block.params, block.macs, span, role, weights)
         node = new(Node, (*fields, None, mark))
-        if block.kind == "group" and len(block.nodes) == 1 and not (block.labels or weights):
+        if block.kind == "group" and len(block.nodes) == 1 and not (block.labels or block.owns):
             node = self._collapsed(node, block, inner)
         if role == "label":
             self.labels[name] = outputs[0]
@@ -248,6 +242,8 @@ class BlockBuilder:
         only = group.nodes[0]
         if only.outputs[0] != group.outputs[0] or not set(only.inputs) <= set(group.inputs):
             return node
+        if node.weights and only.weights:
+            return node
         for port, tensor in enumerate(only.outputs):
             if tensor not in tensors:
                 stride = times(self.strides[node.inputs[0]], group.strides[tensor])
@@ -255,9 +251,9 @@ class BlockBuilder:
         tensors.update(zip(group.inputs, node.inputs, strict=True))
         inputs = tuple([tensors[tensor] for tensor in only.inputs])
         outputs = tuple([tensors[tensor] for tensor in only.outputs])
-        return new(
-            Node, (node.name, only.target, inputs, outputs, *only[4:7], node.role, *only[8:])
-        )
+        span = node.span if node.weights else only.span
+        fields = (node.name, only.target, inputs, outputs, only.params, only.macs, span, node.role)
+        return new(Node, (*fields, node.weights or only.weights, *only[9:]))
 
     def repeat(self, name: str) -> int:
         """Adds the last node once more, on its own result. It must keep its input's shape."""
@@ -301,7 +297,8 @@ class BlockBuilder:
         self._counts.clear()
         for place, node in enumerate(self.nodes):
             if not node.role:
-                while (name := self._counted(node.target.name)) in self._names:
+                stem = node.weights.name if node.weights else node.target.name
+                while (name := self._counted(stem)) in self._names:
                     pass
                 self._names.add(name)
                 self.nodes[place] = node._replace(name=name)
@@ -323,19 +320,8 @@ class BlockBuilder:
         own = not self.parent or self.derivation is not self.parent.derivation
         shapes, strides = tuple(self.shapes), tuple(self.strides)
         parts = (tuple(self.nodes), tuple(self.inputs), outputs, shapes, strides, self.labels)
-        return Block(
-            kind, name, arguments, *parts, self.derivation if own else None, self.marks, definition
-        )
-
-
-def _layout(block: Block) -> object:
-    """What two uses of a shared block must have in common, whatever the size of their input."""
-    view = unfold(block, open_all)
-    return [
-        (node.name, op, node.inputs, op.weights(*[view.shapes[tensor] for tensor in node.inputs]))
-        for node in view.nodes
-        if isinstance(op := node.target, Op)
-    ]
+        origin = (self.derivation if own else None, self.marks, definition)
+        return Block(kind, name, arguments, *parts, *origin, None, self.ports)
 
 
 def too_many_layers(span: Span) -> LimitFault:

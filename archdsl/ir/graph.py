@@ -21,7 +21,11 @@ Role: TypeAlias = Literal["", "label", "shortcut", "unit"]
 
 
 class Weights(NamedTuple):
-    """The identity of a set of weights. Nodes with equal `Weights` use the very same ones."""
+    """The identity of a set of weights. Nodes with equal `Weights` use the very same ones.
+
+    That holds within one instance of the block that `owns` them. `unfold` tells the instances
+    apart, and makes `name` their path from the root.
+    """
 
     name: str
     token: object
@@ -70,6 +74,16 @@ def shared_in(node: Node) -> dict[Weights, int]:
     return {**inner, node.weights: node.params - sum(inner.values())}
 
 
+def at_home(weights: Weights, node: Node | None) -> Weights:
+    """Weights that are used inside an unfolded node, as those of the instance that owns them."""
+    while node:
+        if isinstance(node.target, Block) and weights in node.target.owns:
+            home = node.weights or Weights(node.name, weights.token)
+            return home.part(weights.name)
+        node = node.within
+    return weights
+
+
 def is_uncounted(node: Node, shapes: Sequence[Shape]) -> bool:
     """Whether a node's `macs` leave out an opaque layer whose MACs are unknown."""
     target = node.target
@@ -87,11 +101,29 @@ class Definition(Protocol):
     def traits(self) -> Mapping[str, str]:
         """The names of the layers and blocks that it was given."""
 
+    def shared(self) -> Mapping[Weights, str]:
+        """The shared weights that it was given, each with its parameter's name."""
+
     def defaults(self) -> Mapping[str, Scalar]:
         """The numbers and flags that its parameters have unless they are given."""
 
     def again(self, arguments: Mapping[str, Scalar], shape: Shape) -> Block | None:
         """The block on this input, with some arguments changed, if that checks."""
+
+
+class Ports(NamedTuple):
+    """What a block holds and passes besides one tensor in and one out.
+
+    It `owns` the shared weights that it declares. It `takes` and `gives` these tensors as
+    streams, and they are the first of its inputs and outputs.
+    """
+
+    owns: tuple[Weights, ...] = ()
+    takes: tuple[int, ...] = ()
+    gives: tuple[int, ...] = ()
+
+
+NO_PORTS = Ports()
 
 
 class Block:
@@ -108,7 +140,7 @@ class Block:
     __slots__ = (
         *("kind", "name", "arguments", "nodes", "inputs", "outputs", "shapes", "strides"),
         *("labels", "params", "macs", "size", "layers", "shared", "uncounted"),
-        *("derivation", "marks", "definition", "draft"),
+        *("derivation", "marks", "definition", "draft", "ports"),
     )
 
     def __init__(
@@ -126,7 +158,9 @@ class Block:
         marks: Sequence[int] = (),
         definition: Definition | None = None,
         draft: Block | None = None,
+        ports: Ports = NO_PORTS,
     ) -> None:
+        self.ports = ports
         self.derivation, self.marks, self.definition, self.draft = (
             derivation,
             marks,
@@ -157,9 +191,12 @@ class Block:
             for weights, count in shared_in(node).items():
                 params -= shared.get(weights, 0)
                 shared[weights] = count
+        for weights in ports.owns:
+            shared.pop(weights, None)
         self.params: int = params
         """Shared weights count once."""
         self.shared: dict[Weights, int] = shared
+        """The shared weights that it uses and does not own, each with its count of values."""
         self.macs: int = macs
         """Shared weights count at each use."""
         self.uncounted: bool = uncounted
@@ -168,6 +205,10 @@ class Block:
         """Layers and blocks inside, at any depth."""
         self.layers: int = layers
         """Layers inside, at any depth. A block with none passes its input on."""
+
+    @property
+    def owns(self) -> tuple[Weights, ...]:
+        return self.ports.owns
 
     def shapes_of(self, tensors: tuple[int, ...]) -> tuple[Shape, ...]:
         return tuple([self.shapes[tensor] for tensor in tensors])

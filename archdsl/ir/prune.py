@@ -42,6 +42,7 @@ class _Pruner:
             labels,
             block.derivation,
             draft=block.draft or block,
+            ports=block.ports,
         )
 
     def _node(self, node: Node, draft: Block, live: set[int]) -> Node:

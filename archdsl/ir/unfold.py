@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from archdsl.ir.allocation import new
-from archdsl.ir.graph import Block, Node, Weights, shared_in
+from archdsl.ir.graph import Block, Node, Weights, at_home, shared_in
 from archdsl.ir.shapes import Shape, Stride, over, times
 
 
@@ -39,7 +39,10 @@ def unfold(
             name, target, _, outputs, params, macs, span, role, weights, within, mark = node
             if outer:
                 name, within = f"{outer.name}.{name}", outer
-                weights = weights or (outer.weights and outer.weights.part(node.name))
+                if weights:
+                    weights = at_home(weights, outer)
+                elif outer.weights:
+                    weights = outer.weights.part(node.name)
             sources = tuple([number[tensor] for tensor in node.inputs])
             results = tuple(range(len(shapes), len(shapes) + len(outputs)))
             fields = (
@@ -64,7 +67,7 @@ def unfold(
                 number.update(zip(outputs, visit(target, placed, sources), strict=True))
                 continue
             if weights or (isinstance(target, Block) and target.shared):
-                shared = shared_in(placed)
+                shared = {at_home(w, within): n for w, n in shared_in(placed).items()}
                 again = sum([count for used, count in shared.items() if used in counted])
                 placed = placed._replace(params=max(params - again, 0))
                 counted.update(shared)

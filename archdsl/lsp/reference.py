@@ -120,6 +120,7 @@ BODY_KEYWORDS = {"let": FILE_KEYWORDS["let"]} | _symbols(
         "this body and all that it calls.",
         "replace relu = gelu": "Swaps an activation or a norm for the rest of this body and all "
         "that it runs.",
+        "shared name = chain": "One set of weights, used wherever its name is a step.",
         'require condition, "message"': "Refuses the spec with this message unless the condition "
         "holds.",
         "if condition { … } else { … }": "Decided at compile time; it opens no scope. "

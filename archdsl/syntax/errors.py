@@ -58,6 +58,7 @@ _FORMS = {
     "schedule": "schedule drop = ramp(0.1) { … }",
     "default": "default conv(bias = false)",
     "replace": "replace relu = gelu",
+    "shared": "shared name = conv(64, 3) -> relu",
     "require": 'require depth > 2, "message"',
     "input": "input 3x32x32",
     "output": "output a, b",
@@ -84,6 +85,9 @@ def unexpected(span: Span, before: Sequence[Token], found: Token, accepted: Set[
     }.get(found.type, f"`{found[:40]}`")
     if "BLOCK" in accepted and found in _TOP_LEVEL:
         return Fault(f"`{found}` needs a name", f"the form is `{_FORMS[found]}`", span)
+    if "BLOCK" in accepted and found.type == "SHARED":
+        hint = "move it into the network or block that is to hold the weights"
+        return Fault("`shared` belongs in a body", hint, span)
     if "BLOCK" in accepted:
         expected = listed((f"`{word}`" for word in _TOP_LEVEL), "or")
         hint = did_you_mean(found, _TOP_LEVEL) or "layers go inside `network Name { … }`"

@@ -218,6 +218,9 @@ class _TreeBuilder:
     def replace(self, p: list[Any]) -> tree.Replace:
         return tree.Replace(_span(p), _name(p[1]), p[3])
 
+    def shared(self, p: list[Any]) -> tree.Shared:
+        return tree.Shared(_span(p), _name(p[1]), p[3])
+
     def require(self, p: list[Any]) -> tree.Require:
         return tree.Require(_span(p), p[1], p[3][1:-1])
 

@@ -23,8 +23,10 @@ RESERVED = {word: word.upper() for word in ("for", "in", "if", "else", "and", "o
 }
 STATEMENT_WORDS = frozenset(
     {"use", "block", "network", "let", "stage", "widen", "schedule", "default", "replace"}
-    | {"require", "input", "output"}
+    | {"require", "input", "output", "shared"}
 )
+_DECLARING_WORDS = frozenset({"shared"})
+"""They are keywords only before a name, so `shared if tied else other` is a chain."""
 _VALUE_ENDS = frozenset({"NAME", "NUMBER", "SHAPE", "RPAR", "RSQB"})
 _VALUE_STARTS = frozenset({"NAME", "NUMBER", "SHAPE", "STRING", "SIGN"})
 _DEEPENING = frozenset(
@@ -124,6 +126,8 @@ def _word_type(source: Source, word: Token, before: str, following: Token) -> st
     if word in RESERVED:
         return RESERVED[word]
     if word == "input" and following.type == "SIGN":  # As in `input + other`.
+        return "NAME"
+    if word in _DECLARING_WORDS and (following.type != "NAME" or following in RESERVED):
         return "NAME"
     if word in STATEMENT_WORDS and before in ("NEWLINE", "LBRACE"):
         takes_expression = word in ("widen", "require", "input")

@@ -146,6 +146,14 @@ class Let(NamedTuple):
     value: Expression
 
 
+class Shared(NamedTuple):
+    """`shared name = chain`"""
+
+    span: Span
+    name: Name
+    chain: Expression
+
+
 class Require(NamedTuple):
     span: Span
     condition: Expression
@@ -221,7 +229,7 @@ Expression: TypeAlias = (
     | Chain
 )
 Statement: TypeAlias = (
-    Line | Stage | Schedule | Default | Replace | Let | Require | If | For | Input | Output
+    Line | Stage | Schedule | Default | Replace | Let | Shared | Require | If | For | Input | Output
 )
 Item: TypeAlias = Use | Definition | Variant | Let
 
@@ -242,7 +250,7 @@ def declared_name(node: object) -> Name | None:
     match node:
         case Line() | Stage() | Input():
             return node.label
-        case Let() | Parameter() | Definition() | Variant():
+        case Let() | Shared() | Parameter() | Definition() | Variant():
             return node.name
         case For() | Comprehension():
             return node.variable

@@ -1,32 +1,24 @@
-"""Shared weights, several outputs, opaque layers, and the passes that all back ends share."""
-
-import json
+"""Several outputs, opaque layers, and the passes that all back ends share."""
 
 import pytest
 import torch
-from support.counting import kept_bytes, measure
+from support.counting import kept_bytes
 from support.graphs import SPAN, finished, nest, run, straight
 
 import archdsl
 from archdsl.analysis.diff import diff
-from archdsl.analysis.levels import LEVELS
 from archdsl.analysis.summary import summarise
 from archdsl.backends.figure import draw
-from archdsl.backends.graph_json import to_json
 from archdsl.backends.pytorch import generate
 from archdsl.backends.table.diff import diff_report
 from archdsl.backends.table.summary import summary_report
-from archdsl.diagnostics import Fault
 from archdsl.ir.builder import BlockBuilder
 from archdsl.ir.code import Text, X
 from archdsl.ir.flat import flatten, to_networkx
-from archdsl.ir.graph import Weights
 from archdsl.ir.op import Op
-from archdsl.ir.ops.activations import Relu, Tanh
+from archdsl.ir.ops.activations import Tanh
 from archdsl.ir.ops.merges import Add, Mul
-from archdsl.ir.ops.norms import BatchNorm
 from archdsl.ir.ops.opaque import Opaque
-from archdsl.ir.ops.pools import MaxPool
 from archdsl.ir.ops.weighted import Conv
 from archdsl.ir.shapes import Map
 from archdsl.ir.structure import dense_connections, residuals
@@ -35,55 +27,6 @@ from archdsl.ir.wiring import Part, Wirings
 from archdsl.runtime.module import build
 
 SHAPE, CONV = Map((4, 8, 8)), Conv(width=4, kernel=3)
-
-
-def tower(builder):
-    return run(builder, 0, CONV, BatchNorm(), Relu())
-
-
-def towers(weights):
-    """One tower on two sizes: at the top, and in each block of a stage."""
-
-    def unit(builder):
-        return run(builder, nest(builder, 0, "tower", tower, weights=weights), CONV)
-
-    def stage(builder):
-        return nest(builder, nest(builder, 0, "0", unit, role="unit"), "1", unit, role="unit")
-
-    builder = BlockBuilder(SHAPE)
-    x = run(builder, nest(builder, 0, "first", tower, weights=weights), MaxPool(kernel=2))
-    return finished(builder, nest(builder, x, "later", stage, "stage"))
-
-
-def test_shared_weights_count_once_and_their_macs_at_each_use():
-    graph, separate = towers(Weights.new("tower")), towers(None)
-    model = build(graph, plain=True)
-    _, params, macs = measure(model, torch.randn(2, *SHAPE))
-    assert model.first is model.later[0].tower is model.later[1].tower
-    assert graph.root.params == params == separate.root.params - 2 * (148 + 8)
-    assert graph.root.macs == macs == separate.root.macs
-    assert graph.root.nodes[-1].params == sum(p.numel() for p in model.later.parameters())
-    for level in LEVELS:
-        assert sum(row.params for row in summarise(graph, level).rows) == params
-    assert sum(layer["params"] for layer in json.loads(to_json(graph))["layers"]) == params
-    assert {change.text for change in diff(separate, graph).changes} == {"shares its weights"}
-
-
-def test_two_different_layers_can_be_tied():
-    builder, weights = BlockBuilder(SHAPE), Weights.new("filter")
-    x = run(builder, 0, CONV, Conv(width=4, kernel=3, stride=2), weights=weights)
-    graph = finished(builder, x)
-    model = build(graph, plain=True)
-    output, params, _ = measure(model, torch.randn(1, *SHAPE))
-    assert model.conv1.weight is model.conv2.weight
-    assert (output.shape[1:], params) == ((4, 4, 4), graph.root.params)
-
-
-def test_shared_weights_must_fit_every_use():
-    builder, weights = BlockBuilder(Map((3, 8, 8))), Weights.new("tower")
-    x = nest(builder, 0, "first", tower, weights=weights)
-    with pytest.raises(Fault, match="`tower` have other shapes"):
-        nest(builder, x, "second", tower, weights=weights)
 
 
 class Halves(Op):

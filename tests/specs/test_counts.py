@@ -108,6 +108,8 @@ def test_an_example_is_the_shipped_network_of_its_name(path):
     example = archdsl.load(path)
     if path.stem == "branches":
         assert example.output_shape == ((2, 64, 64), (2,))
+    elif path.stem == "siamese":
+        assert example.params == 1595
     else:
         shipped = archdsl.load(path.stem)
         assert layers(example) == layers(shipped)

@@ -2,30 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from archdsl.backends.pytorch import printing
 from archdsl.backends.pytorch.forward import Statement
 from archdsl.backends.pytorch.names import MODULE_ATTRIBUTES, Names
+from archdsl.backends.pytorch.opening import Holder, lineage, opened
 from archdsl.diagnostics import ArchError
 from archdsl.ir.code import Call, Code, Operand, Symbolic, Text, call, keyword
 from archdsl.ir.formulas.functions import substituted
 from archdsl.ir.formulas.parts import CallPart, LayerPart, Parts, StagePart
-from archdsl.ir.graph import Block, Node
+from archdsl.ir.graph import Block, Node, Weights
 from archdsl.ir.op import Op
 from archdsl.ir.terms import Sum, Term, subtract, variable
 
 IDENTITY = call("nn.Identity")
 
 
+class Instance(NamedTuple):
+    """The code that builds a called block, and that for each of the shared weights it uses."""
+
+    code: Code
+    shared: Mapping[Weights, Code]
+
+
+class Steps(NamedTuple):
+    """The statements of a `forward`. Their tensors are those of `block`.
+
+    `attributes` names the shared weights that the class holds.
+    """
+
+    block: Block
+    statements: list[Statement]
+    attributes: dict[Weights, str]
+
+
 class Classes(Protocol):
-    def instance(self, part: CallPart, block: Block, conditions: dict[Term, str]) -> Code:
+    def instance(
+        self,
+        part: CallPart,
+        block: Block,
+        conditions: dict[Term, str],
+        passed: Callable[[Weights], Code],
+    ) -> Instance:
         """Builds a called block. It may add to the conditions of the class around it."""
 
-    def container(self, block: Block, statements: list[Statement]) -> Code:
+    def container(self, steps: Steps) -> Code:
         """Builds a group whose wiring needs a class."""
+
+    def variable(self, wanted: str) -> str:
+        """A name that is free everywhere in the file."""
 
 
 def is_submodule(node: Node, has_module: bool, has_function: bool) -> bool:
@@ -46,49 +74,117 @@ def is_sequence(block: Block, has_module: Callable[[Node], bool]) -> bool:
 
 
 class Builders:
-    """For the nodes of one class. `reached` collects the marks of the tensors that it computes."""
+    """For the nodes of one class. `reached` collects the marks of the tensors that it computes.
+
+    `shared` has the code that builds each of the shared weights, as their first use gives it.
+    Those in `passed` are also handed to a submodule.
+    """
 
     def __init__(self, classes: Classes, conditions: dict[Term, str]) -> None:
         self._classes, self._conditions = classes, conditions
         self.reached: set[int] = set()
+        self.shared: dict[Weights, Code] = {}
+        self.passed: set[Weights] = set()
+        self._references: dict[Weights, str] = {}
+        """What the constructor calls each of the shared weights."""
 
-    def statements(self, nodes: Sequence[Node], parts: Callable[[int], Parts]) -> list[Statement]:
-        """`parts` gives those for the node at each place."""
-        names, result = Names(MODULE_ATTRIBUTES), []
-        for place, node in enumerate(nodes):
-            if isinstance(node.target, Op):
-                layer = _layer(node, parts(place))
-                if not is_submodule(node, bool(layer.module), bool(layer.function)):
-                    self.reached.add(node.mark)
-                    result.append(Statement(node, _function(layer)))
-                    continue
-            name, operands = names.take(node.name), tuple(map(Operand, range(len(node.inputs))))
-            result.append(
-                Statement(
-                    node, Call(f"self.{name}", operands), name, self._builder(node, parts(place))
-                )
-            )
-        return result
+    def of_class(self, block: Block, parts: Parts) -> Steps:
+        attributes = _attributes(block, [*block.owns, *block.shared])
+        self._references |= {weights: f"self.{name}" for weights, name in attributes.items()}
+        return self._steps(block, attributes, lambda _: parts)
+
+    def _container(self, block: Block, parts: Callable[[Node], Parts]) -> Code:
+        """The constructor around it builds its submodules, and passes them in."""
+        attributes = _attributes(block, [*block.owns, *block.shared])
+        steps = self._steps(block, attributes, parts)
+        called = {node.weights for node in steps.block.nodes}
+        given = [(attributes[w], self._reference(w)) for w in block.shared if w in called]
+        for weights in block.owns:
+            self.shared.pop(weights, None)
+        if given:
+            first = steps.statements[0]
+            steps.statements[0] = first._replace(before=(*given, *first.before))
+        return self._classes.container(steps)
+
+    def _reference(self, weights: Weights) -> Code:
+        self.passed.add(weights)
+        if weights not in self._references:  # A container owns them, and has no `self` yet.
+            self._references[weights] = self._classes.variable(weights.name)
+        return Text(self._references[weights])
+
+    def _steps(
+        self, block: Block, attributes: dict[Weights, str], parts: Callable[[Node], Parts]
+    ) -> Steps:
+        """`parts` gives those for each of the block's nodes."""
+        view, result = opened(block, _opens), list[Statement]()
+        holder = Holder(Names(MODULE_ATTRIBUTES | {*attributes.values()}))
+        starts: dict[str, int] = {}
+        waiting = [w for w in attributes if w in block.owns or block.kind == "network"]
+        homes: list[tuple[int, Weights]] = []
+        for node in view.nodes:
+            top = lineage(node)[0]
+            place = starts.setdefault(top.name, len(result))
+            result.append(self._statement(node, parts(top), attributes, holder))
+            homes += [(place, weights) for weights in self.shared if weights in waiting]
+            waiting = [weights for weights in waiting if weights not in self.shared]
+        extras: list[tuple[int, str, Code]] = []
+        for place, weights in homes:
+            code, local = self.shared[weights], self._references.get(weights, "self.")
+            if not local.startswith("self."):
+                code = Text(f"({local} := {{}})", (code,))
+            extras.append((place, attributes[weights], code))
+        extras += [(starts[name], *group) for name, group in holder.groups().items()]
+        for place, name, code in extras:
+            result[place] = result[place]._replace(before=(*result[place].before, (name, code)))
+        return Steps(view, result, attributes)
+
+    def _statement(
+        self, node: Node, parts: Parts, attributes: dict[Weights, str], holder: Holder
+    ) -> Statement:
+        operands = tuple(map(Operand, range(len(node.inputs))))
+        layer = _layer(node, parts) if isinstance(node.target, Op) else None
+        self.reached.add(node.mark)
+        if node.weights:
+            self._note_shared(node, parts)
+            return Statement(node, Call(f"self.{attributes[node.weights]}", operands))
+        if layer and not is_submodule(node, bool(layer.module), bool(layer.function)):
+            return Statement(node, _function(layer))
+        builder = self._builder(node, parts)
+        path = holder.add(node, builder)
+        if node.within:
+            return Statement(node, Call(f"self.{path}", operands))
+        return Statement(node, Call(f"self.{path}", operands), path, builder)
+
+    def _note_shared(self, node: Node, parts: Parts) -> None:
+        assert node.weights
+        if node.weights not in self.shared:
+            self.shared[node.weights] = self._builder(node._replace(weights=None), parts)
+        elif isinstance(block := node.target, Block):
+            groups = [block] * (block.derivation is None)
+            for group in groups:
+                self.reached.update([inner.mark for inner in group.nodes])
+                inside = [inner.target for inner in group.nodes]
+                groups += [b for b in inside if isinstance(b, Block) and b.derivation is None]
 
     def _builder(self, node: Node, parts: Parts) -> Code:
         block, part = node.target, parts.get(node.mark)
         self.reached.add(node.mark)
+        if node.weights:
+            self._note_shared(node, parts)
+            return self._reference(node.weights)
         if isinstance(block, Op):
             return _layer(node, parts).module or self._alone(node, parts)
         if block.derivation:
             assert isinstance(part, CallPart)
-            return self._classes.instance(part, block, self._conditions)
+            code, shared = self._classes.instance(part, block, self._conditions, self._reference)
+            self.shared |= {w: built for w, built in shared.items() if w not in self.shared}
+            return code
         if not block.nodes and len(block.inputs) == len(block.outputs) == 1:
             return IDENTITY
         stage = part if block.kind == "stage" and isinstance(part, StagePart) else None
         parts_at = stage.unit if stage else lambda _: parts
-        if not is_sequence(block, lambda inner: bool(_layer(inner, parts).module)):
-            places = {
-                place: int(inner.name) if stage else 0 for place, inner in enumerate(block.nodes)
-            }
-            return self._classes.container(
-                block, self.statements(block.nodes, lambda p: parts_at(places[p]))
-            )
+        if block.owns or not is_sequence(block, lambda inner: bool(_layer(inner, parts).module)):
+            return self._container(block, lambda inner: parts_at(int(inner.name) if stage else 0))
         if block.kind != "stage":
             names = Names(MODULE_ATTRIBUTES)
             named = [keyword(names.take(n.name), self._builder(n, parts)) for n in block.nodes]
@@ -111,7 +207,7 @@ class Builders:
         """A module for a stage's unit that is only a function."""
         ends = node.inputs, node.outputs
         block = Block("group", node.target.name, {}, (node,), *ends, (), (), {}, None)
-        return self._classes.container(block, [Statement(node, _function(_layer(node, parts)))])
+        return self._container(block, lambda _: parts)
 
     def _looped(self, block: Block, stage: StagePart, repeats: Term) -> tuple[Code, ...]:
         def at(code: Code, index: int) -> Code:
@@ -126,6 +222,24 @@ class Builders:
         if at(later, 0) == first:
             return (_loop(later, stage.variable, 0, repeats),)
         return (first, at(later, 1) if repeats == 2 else _loop(later, stage.variable, 1, repeats))
+
+
+def _opens(node: Node, block: Block) -> bool:
+    """A group that uses shared weights, so that the `forward` around it calls them itself."""
+    if block.kind != "group" or not block.shared or node.weights or block.owns:
+        return False
+    return any(
+        inner.weights or (isinstance(inner.target, Block) and _opens(inner, inner.target))
+        for inner in block.nodes
+    )
+
+
+def _attributes(block: Block, shared: Iterable[Weights]) -> dict[Weights, str]:
+    """The names of the block's own nodes come first, because they are state dict keys."""
+    names = Names(MODULE_ATTRIBUTES | {node.name for node in block.nodes if not node.weights})
+    definition = (block.draft or block).definition
+    given = definition.shared() if definition else {}
+    return {weights: names.take(given.get(weights, weights.name)) for weights in shared}
 
 
 def _layer(node: Node, parts: Parts) -> LayerPart:

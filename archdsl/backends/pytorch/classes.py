@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from archdsl.backends.pytorch import printing
-from archdsl.backends.pytorch.builders import IDENTITY, Builders
+from archdsl.backends.pytorch.builders import IDENTITY, Builders, Instance, Steps
 from archdsl.backends.pytorch.constructor import (
     Constructor,
     Parameter,
     flag,
+    free_attributes,
     listed,
     with_attributes,
 )
 from archdsl.backends.pytorch.definitions import Definitions
 from archdsl.backends.pytorch.forward import Body, Statement
-from archdsl.backends.pytorch.names import MODULE_ATTRIBUTES, Names, camel_case
+from archdsl.backends.pytorch.names import Names, camel_case
 from archdsl.backends.pytorch.printing import INDENT
-from archdsl.backends.pytorch.sharing import ties
 from archdsl.backends.pytorch.variants import Merged, Variant, merged
-from archdsl.ir.code import Call, Code, Symbolic, Text, keyword
+from archdsl.ir.code import Call, Code, Operand, Symbolic, Text, keyword
 from archdsl.ir.formulas import functions as f
 from archdsl.ir.formulas.forms import Forms
 from archdsl.ir.formulas.parts import CallPart, Form, Interface
-from archdsl.ir.graph import Block, Graph
+from archdsl.ir.graph import Block, Graph, Weights
 from archdsl.ir.prune import prune
 from archdsl.ir.terms import NAMED, Sum, Term, atom_of, free_in, holds
 
@@ -35,6 +35,7 @@ class _Class(NamedTuple):
     name: str
     parameters: list[Parameter]
     condition: Term
+    modules: dict[Weights, str]
 
 
 class _Kinds(NamedTuple):
@@ -48,7 +49,7 @@ class _Kinds(NamedTuple):
 class ClassWriter:
     def __init__(self, graph: Graph, file: Definitions) -> None:
         self._graph, self._forms, self._file = graph, Forms(graph.root), file
-        self._known: dict[tuple[Interface, tuple[int, ...]], _Kinds] = {}
+        self._known: dict[tuple[Interface, tuple[int, ...], frozenset[Weights]], _Kinds] = {}
         self._classes: dict[Merged, _Class] = {}
 
     def write(self) -> str:
@@ -57,7 +58,7 @@ class ClassWriter:
         assert root.derivation
         network = Merged(self._variant(self._forms.form(root.derivation), root))
         constructor = Constructor(network, self._file)
-        lines = constructor.lines([INDENT * 2 + line for line in ties(root)])
+        lines, root = constructor.lines(), network.variants[0].block
         optional = [each in graph.optional for each in graph.input_names]
         lines += self._forward(root, constructor.statements, graph.input_names[1:], optional)
         return self._file.add_class("", lines, constructor.uses, name)
@@ -65,7 +66,7 @@ class ClassWriter:
     def _variant(self, form: Form, block: Block) -> Variant:
         conditions = dict(form.facts.conditions)
         builders = Builders(self, conditions)
-        statements = builders.statements(block.nodes, lambda _: form.parts)
+        view, statements, attributes = builders.of_class(block, form.parts)
         # What is left out checks nothing, so a size that comes from there holds only as it is.
         left_out = form.parts.keys() - builders.reached
         if left_out and any(
@@ -73,27 +74,62 @@ class ClassWriter:
             for mark in form.measured
         ):
             conditions |= dict.fromkeys(form.as_it_is(), "")
-        return Variant(form, block, statements, conditions)
+        given = block.shared if block.kind != "network" else {}
+        shared = {weights: (attributes[weights], builders.shared[weights]) for weights in given}
+        return Variant(form, view, statements, conditions, shared, bool(builders.passed - {*given}))
 
     def _kinds(self, interface: Interface, block: Block) -> _Kinds:
         """Of the forms of a block that is cut down like this one."""
         draft = block.draft or block
         ports = tuple(map(draft.outputs.index, block.outputs))
-        if (interface, ports) not in self._known:
+        key = interface, ports, frozenset(block.shared)
+        if key not in self._known:
             variants = []
             for form in interface.forms:
                 wanted = tuple([form.block.outputs[port] for port in ports])
                 cut = block if form.block is draft else prune(form.block, wanted, False)
-                variants.append(self._variant(form, cut))
+                if cut.shared.keys() == block.shared.keys():
+                    variants.append(self._variant(form, cut))
             every, passes = merged(variants), len(block.inputs) == len(block.outputs) == 1
             empty = [each for each in every if passes and not each.columns]
             is_empty = f.negated(f.every([f.negated(each.condition) for each in empty]))
             classes = [each for each in every if each not in empty]
-            self._known[interface, ports] = _Kinds(classes, empty, is_empty)
-        return self._known[interface, ports]
+            self._known[key] = _Kinds(classes, empty, is_empty)
+        return self._known[key]
 
-    def instance(self, part: CallPart, block: Block, conditions: dict[Term, str]) -> Code:
+    def variable(self, wanted: str) -> str:
+        return self._file.take(wanted)
+
+    def instance(
+        self,
+        part: CallPart,
+        block: Block,
+        conditions: dict[Term, str],
+        passed: Callable[[Weights], Code],
+    ) -> Instance:
         kinds = self._kinds(part.interface, block)
+        code = self._instance(part, kinds, conditions, {w: passed(w) for w in block.shared})
+        if not block.shared:
+            return Instance(code, {})
+        assert block.derivation
+        form = self._forms.form(block.derivation)
+        own = next(v for each in kinds.classes for v in each.variants if v.form is form)
+
+        def outside(leaf: Symbolic | Operand) -> Code:
+            assert isinstance(leaf, Symbolic)
+            return leaf._replace(term=f.substituted(leaf.term, part.arguments))
+
+        return Instance(
+            code, {w: printing.replaced(b, outside) for w, (_, b) in own.shared.items()}
+        )
+
+    def _instance(
+        self,
+        part: CallPart,
+        kinds: _Kinds,
+        conditions: dict[Term, str],
+        modules: dict[Weights, Code],
+    ) -> Code:
         is_empty = f.substituted(kinds.is_empty, part.arguments)
         if is_empty == 1:
             return IDENTITY
@@ -101,10 +137,10 @@ class ClassWriter:
             conditions.update({is_empty: ""} if free_in(is_empty) else {})
             return IDENTITY
         *others, last = [self._class(each, kinds) for each in _candidates(kinds, part)]
-        code = _call(last, part)
+        code = _call(last, part, modules)
         for other in others[::-1]:
             test = f.substituted(other.condition, part.arguments)
-            code = _choice(_call(other, part), test, code)
+            code = _choice(_call(other, part, modules), test, code)
         if not kinds.classes:
             return code
         if others:
@@ -125,15 +161,19 @@ class ClassWriter:
             number = (kinds.classes or kinds.empty).index(variants) + 1
             wanted = "".join(map(camel_case, words)) + str(number) * (number > 1)
             name = self._file.add_class(wanted, lines, constructor.uses)
-            self._classes[variants] = _Class(name, constructor.parameters, constructor.condition)
+            self._classes[variants] = _Class(
+                name, constructor.parameters, constructor.condition, constructor.modules
+            )
         return self._classes[variants]
 
-    def container(self, block: Block, statements: list[Statement]) -> Code:
-        attributes = Names({*MODULE_ATTRIBUTES, *[step.attribute for step in statements]})
+    def container(self, group: Steps) -> Code:
+        block, statements, _ = group
+        attributes = free_attributes(statements)
         given: list[tuple[str, Code]] = []
         stored: dict[Term, str] = {}
         steps = []
         for step in statements:
+            given += step.before
             steps.append(with_attributes(step, attributes, stored, given))
             given += [(step.attribute, step.builder)] if step.builder else []
         names = Names({"self", "super", "nn"})
@@ -209,7 +249,7 @@ def _input_names(form: Form, block: Block) -> list[str]:
     return [names[form.block.inputs.index(tensor) - 1] for tensor in block.inputs[1:]]
 
 
-def _call(target: _Class, part: CallPart) -> Code:
+def _call(target: _Class, part: CallPart, modules: dict[Weights, Code]) -> Code:
     arguments: list[Code] = []
     by_position = True
     for parameter in target.parameters:
@@ -220,4 +260,5 @@ def _call(target: _Class, part: CallPart) -> Code:
             items = [Symbolic(name, term, kind) for term in terms]
             value = listed(items) if parameter.is_list else items[0]
             arguments.append(value if by_position else keyword(name, value))
+    arguments += [keyword(name, modules[weights]) for weights, name in target.modules.items()]
     return Call(target.name, tuple(arguments))

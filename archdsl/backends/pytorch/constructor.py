@@ -42,6 +42,11 @@ def listed(items: Sequence[Code]) -> Code:
     return Text(f"({', '.join(['{}'] * len(items))}{',' * (len(items) == 1)})", tuple(items))
 
 
+def free_attributes(steps: Sequence[Statement], others: Sequence[str] = ()) -> Names:
+    taken = [name for step in steps for name in (step.attribute, *dict(step.before))]
+    return Names({*MODULE_ATTRIBUTES, *taken, *others})
+
+
 def with_attributes(
     step: Statement, attributes: Names, stored: dict[Term, str], lines: list[tuple[str, Code]]
 ) -> Statement:
@@ -85,7 +90,11 @@ class Constructor:
         ]
         self.uses = {function for code in codes for function in printing.functions(code)}
         """The global names that the class needs."""
-        self._scope = Scope(body, self._domains, file, self.uses)
+        names, first = file.locals(), merged.variants[0]
+        self.modules = {weights: names.take(name) for weights, (name, _) in first.shared.items()}
+        """The arguments through which it is given shared weights."""
+        self.uses.update(["store_once"] * first.hands_on)
+        self._scope = Scope(body, self._domains, file, names, self.uses)
         self.parameters = self._parameters(form.block.kind == "network")
 
     def _checks(self, known: Term) -> tuple[list[list[Line]], Term]:
@@ -108,8 +117,8 @@ class Constructor:
         return checks, f.every([*common, rest])
 
     def _assignments(self) -> list[list[Line]]:
-        steps = list(self._merged.variants[0].statements)
-        attributes = Names({*MODULE_ATTRIBUTES, *[step.attribute for step in steps]})
+        first = self._merged.variants[0]
+        attributes = free_attributes(first.statements, [name for name, _ in first.shared.values()])
         everyone, result = range(len(self._merged.variants)), list[list[Line]]()
         stored: dict[Term, str] = {}
         for stretch in stretches(self._merged.columns):
@@ -120,6 +129,7 @@ class Constructor:
             assigned: list[tuple[str, Code]] = []
             known = dict(stored) if optional else stored
             for step, column in zip(firsts, stretch, strict=True):
+                assigned += step.before
                 step = with_attributes(self._fed(step, column), attributes, known, assigned)
                 self.statements.append(step._replace(given=modules[0]) if optional else step)
                 if step.attribute:
@@ -176,9 +186,11 @@ class Constructor:
         defaults = {name: value for name, value in defaults.items() if self._takes(name, value)}
         wanted = {parameter_of(name) for name in self._scope.variables}
         if not is_network:  # Its formulas may have been simplified on the strength of these.
+            # What it takes from the place of a shared chain, the owner of that chain checks.
+            elsewhere = form.block.derivation.captured.values() if self.modules else ()
             wanted |= {
                 parameter_of(n)
-                for n in form.interface.needs
+                for n in form.interface.needs.difference(elsewhere)
                 if "." not in n and self._domains[n] in (0, 1)
             }
         wanted = {name for name in held if name in wanted and held[name][0] not in family.fixed}
@@ -203,11 +215,16 @@ class Constructor:
             return False
         return f.substituted(self.condition, {name: exact(value)}) != 0
 
-    def lines(self, ending: Sequence[str] = ()) -> list[str]:
-        body = [*self._argument_lines(), *self._scope.lines(), *ending]
+    def lines(self) -> list[str]:
+        first, margin = self._merged.variants[0], printing.INDENT * 2
+        body = self._argument_lines()
+        body += [f"{margin}self.{first.shared[w][0]} = {name}" for w, name in self.modules.items()]
+        body += [*self._scope.lines(), *[f"{margin}store_once(self)"] * first.hands_on]
         if not body:
             return []
         declared = [Text("self"), *map(self._declaration, self.parameters)]
+        if self.modules:
+            declared += [Text("*"), *[Text(f"{name}: nn.Module") for name in self.modules.values()]]
         head = printing.statement(Call("__init__", tuple(declared)), 1, "def ", ":")
         return [*head, f"{printing.INDENT * 2}super().__init__()", *body, ""]
 

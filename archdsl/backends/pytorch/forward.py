@@ -20,7 +20,8 @@ class Statement(NamedTuple):
     """One node's step. `Operand(i)` in its code is the tensor `inputs[i]`.
 
     A submodule has an `attribute`, and the code that builds it. An optional step runs only if
-    the submodule `given` is there.
+    the submodule `given` is there. `before` has the attributes, each with its builder, that
+    several steps use from here on: shared weights, and opened groups.
     """
 
     node: Node
@@ -28,6 +29,7 @@ class Statement(NamedTuple):
     attribute: str = ""
     builder: Code | None = None
     given: str = ""
+    before: tuple[tuple[str, Code], ...] = ()
 
     @property
     def inputs(self) -> tuple[int, ...]:
@@ -50,7 +52,7 @@ def _joins(step: Statement, following: Statement) -> bool:
     last, first = step.node, following.node
     if last.role == "shortcut":
         return True
-    if last.role or first.role:
+    if last.role or first.role or last.within is not first.within:
         return False
     if (step.category, following.category) == ("merge", "activation"):
         return True
@@ -115,7 +117,7 @@ class Body:
 
     def _target(self, node: Node, tensor: int, passed_on: bool) -> str:
         label = None
-        if len(node.outputs) > 1:
+        if len(node.outputs) > 1 or node.within:
             label = next((name for name, t in self._block.labels.items() if t == tensor), None)
         elif node.role == "label":
             label = node.name

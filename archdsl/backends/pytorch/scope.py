@@ -10,6 +10,7 @@ from typing import NamedTuple
 from archdsl.backends.pytorch import printing
 from archdsl.backends.pytorch.arithmetic import Arithmetic, function_of
 from archdsl.backends.pytorch.definitions import Definitions
+from archdsl.backends.pytorch.names import Names
 from archdsl.ir.code import Code, Operand, Symbolic, Text, call, keyword
 from archdsl.ir.formulas.functions import ROUNDINGS
 from archdsl.ir.formulas.parts import Domain
@@ -41,9 +42,10 @@ class Scope:
         statements: Sequence[Sequence[Line]],
         domains: Mapping[str, Domain],
         file: Definitions,
+        names: Names,
         uses: set[str],
     ) -> None:
-        self._statements, self._domains, self._names = statements, domains, file.locals()
+        self._statements, self._domains, self._names = statements, domains, names
         self._function, self.arithmetic = file.function, Arithmetic(self._name_of, uses)
         self._globals = uses
         self.identifiers: dict[str, str] = {}

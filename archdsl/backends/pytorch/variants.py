@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from archdsl.backends.pytorch import printing
 from archdsl.backends.pytorch.forward import Statement
+from archdsl.ir.code import Code
 from archdsl.ir.formulas import functions as f
 from archdsl.ir.formulas.parts import Form
-from archdsl.ir.graph import Block
+from archdsl.ir.graph import Block, Weights
 from archdsl.ir.terms import Atom, Sum, Term
 
 _MOST_TESTS = 12
@@ -19,12 +20,18 @@ _MOST_CLASSES_TRIED = 8
 
 
 class Variant(NamedTuple):
-    """One form of a block, cut down to the outputs that are used."""
+    """One form of a block, cut down to the outputs that are used.
+
+    `shared` builds each of the shared weights that the class is given, under its attribute's
+    name. With `hands_on`, submodules hold weights that the class owns.
+    """
 
     form: Form
     block: Block
     statements: list[Statement]
     conditions: dict[Term, str]
+    shared: dict[Weights, tuple[str, Code]]
+    hands_on: bool
 
     def meets(self, condition: Term) -> bool:
         return condition in self.conditions or self.form.facts.simplified(condition) == 1
@@ -122,7 +129,7 @@ class Merged:
     def _aligned(self, variant: Variant) -> list[Statement | None] | None:
         """Its steps under those of the first variant, and on that one's tensors."""
         first, own, waiting = self.variants[0], variant.block, variant.statements[::-1]
-        if len(own.inputs) != len(first.block.inputs):
+        if len(own.inputs) != len(first.block.inputs) or first.hands_on != variant.hands_on:
             return None
         ours = dict(zip(own.inputs, first.block.inputs, strict=True))
         passed: dict[int, int] = {}
@@ -133,9 +140,11 @@ class Merged:
                 like = waiting.pop()
                 ours.update(zip(like.outputs, step.outputs, strict=True))
                 reads = tuple([ours[tensor] for tensor in like.inputs])
+                if reads != inputs and (step.node.within or step.node.weights):
+                    return None
                 step = step if reads == inputs else step.on(reads)
                 row.append(step._replace(builder=like.builder))
-            elif len(step.outputs) == 1:
+            elif len(step.outputs) == 1 and not (step.before or step.node.within):
                 row.append(step if _is_idle(step, variant) else None)
                 passed[step.outputs[0]] = inputs[0]
             else:
@@ -157,6 +166,8 @@ def _is_idle(step: Statement, variant: Variant) -> bool:
 def _are_alike(a: Statement, b: Statement) -> bool:
     """One step of the spec, or two that are built and called alike."""
     if (a.code, len(a.inputs), len(a.outputs)) != (b.code, len(b.inputs), len(b.outputs)):
+        return False
+    if a.before != b.before:
         return False
     places = [(step.node.span.source.name, step.node.span.start) for step in (a, b)]
     same_module = a.builder is not None and a.builder == b.builder

@@ -33,7 +33,6 @@ class Forms:
         """Unless `complete`, it keeps to the cases that occur in this network."""
         draft = root.draft or root
         assert draft.derivation
-        draft.derivation.frozen |= bool(root.shared)  # Its ties are written for these counts.
         self._census = Census(draft, complete)
         self._waiting = self._census.families()[::-1]
         self._by_name: dict[str, list[Family]] = {}
@@ -220,9 +219,8 @@ def _give_interfaces(family: Family, forms: list[Form], ranks: list[int]) -> Non
         reads = [prune(block, (t,), False).inputs for t in block.outputs if len(block.inputs) > 1]
         ports = tuple([tuple(map(block.inputs.index, inputs)) for inputs in reads])
         outputs = tuple([block.outputs.index(tensor) for tensor in block.outputs])
-        alike = interfaces.setdefault(
-            (rank, frozenset(captured), ports, outputs, len(block.inputs)), []
-        )
+        passed = (len(block.inputs), len(block.ports.gives), *block.shared)
+        alike = interfaces.setdefault((rank, frozenset(captured), ports, outputs, passed), [])
         interface = next((i for i in alike[-8:] if _gives(form, i.outputs)), None)
         if interface is None:
             exported = [
