@@ -8,13 +8,14 @@ from archdsl.elaborate.values import Tensor, Value
 from archdsl.ir.shapes import Capsules, Ids, Map, Shape, Tokens, Vector, show
 from archdsl.syntax import tree
 
-ATTRIBUTES = ("channels", "rows", "columns", "shape", "stride")
-"""These come before an inner label of their name. `.length` and `.kind` come after one."""
+_BEFORE_LABELS = ("channels", "rows", "columns", "shape", "stride")
+ATTRIBUTES = (*_BEFORE_LABELS, "length", "kind")
+"""The last two give way to an inner label of their name."""
 _KINDS = {Vector: "vector", Map: "map", Tokens: "tokens", Ids: "ids", Capsules: "capsules"}
 
 
 def inner_label(tensor: Tensor, name: str) -> Tensor | None:
-    if name in ATTRIBUTES or (label := f"{tensor.label}.{name}") not in tensor.owner.labels:
+    if name in _BEFORE_LABELS or (label := f"{tensor.label}.{name}") not in tensor.owner.labels:
         return None
     return Tensor(tensor.owner, tensor.owner.labels[label], label)
 
