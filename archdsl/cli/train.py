@@ -57,14 +57,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="continue RUN; without RUN, continue the run at -o, or start it if there is none",
     )
     tuning = "With --weights, the defaults are for fine-tuning: adam, small batches, warm-up."
+    tuning += " A network with tokens gets a transformer's: adam, decay of 0.05, warm-up."
     add = parser.add_argument_group("recipe", tuning).add_argument
     count, amount = _number(int, 1), _number(float, 0, 10**30)
     add("--epochs", type=count, metavar="N", help="default: 30")
     add("--batch-size", type=count, metavar="N", help="over all processes (default: 128)")
-    add("--optimizer", choices=("sgd", "adam"), help="default: sgd, or adam for capsules")
+    add("--optimizer", choices=("sgd", "adam"), help="default: sgd; adam for capsules, tokens")
     add("--lr", type=amount, metavar="RATE", help="default: 0.1 for sgd, 0.001 for adam")
     add("--momentum", type=_number(float, 0, 1), metavar="X", help="default: 0.9")
     add("--weight-decay", type=amount, metavar="X", help="default: 0.0001 for sgd, 0 for adam")
+    add("--decay-on", choices=("all", "matrices"), help="default: all; matrices with tokens")
+    add("--clip", type=amount, metavar="NORM", help="gradients (default: 0, off; 1 with tokens)")
     add("--schedule", choices=("cosine", "step"), help="how the rate decays (default: cosine)")
     add("--warmup", type=amount, metavar="EPOCHS", help="default: 1 from 50 layers deep, else 0")
     add("--shift", type=_number(int, 0), metavar="PIXELS", help="pad and crop (default: side / 8)")

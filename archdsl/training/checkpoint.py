@@ -51,7 +51,9 @@ def capture(model: nn.Module, optimizer: Optimizer, scaler: Any, history: Sequen
 def restore(stored: Stored, model: nn.Module, optimizer: Optimizer, scaler: Any) -> list[Epoch]:
     """Puts back what `capture` saw, and returns the epochs so far."""
     tensors, notes = stored
-    numbers = {name: number for number, (name, _) in enumerate(model.named_parameters())}
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    numbers = {names[id(parameter)]: number for number, parameter in enumerate(parameters)}
     weights: dict[str, Tensor] = {}
     state: dict[int, dict[str, Tensor]] = {}
     for path, tensor in tensors.items():

@@ -161,6 +161,8 @@ def _fit(
     sides = network.input_shape[1:]
     own = (sides[0], sides[1]) if len(sides) == 2 else (32, 32)
     size = pretrained.image_size(data.size, own, source) if tuning else data.size or own
+    if tuning and not source and recipe.has_tokens(network):
+        size = own  # Its patches and positions were learned at that size.
     wanted = {
         "input": "x".join(map(str, (data.channels, *size))),
         "classes": str(len(data.classes)),

@@ -9,6 +9,8 @@ from typing import Any
 from archdsl.api import Network
 from archdsl.diagnostics import ArchError
 from archdsl.ir.flat import flatten
+from archdsl.ir.graph import distinct_blocks
+from archdsl.ir.shapes import Tokens
 from archdsl.training.records import Recipe
 
 EPOCHS, BATCH_SIZE = 30, 128
@@ -25,12 +27,14 @@ def complete(
     images: int,
     processes: int,
 ) -> Recipe:
-    """The user's options, and for the rest the choices of the residual or the capsule papers.
+    """The user's options, and for the rest the choices of the papers on such a network.
 
-    A run that starts from weights has the defaults for fine-tuning instead.
+    Those are residual networks, capsules and transformers. A run that starts from weights has the
+    defaults for fine-tuning instead.
     """
     side, tuning = min(network.input_shape[1:]), "weights" in options
-    optimizer = options.get("optimizer", "adam" if has_margin or tuning else "sgd")
+    transformer = has_tokens(network)
+    optimizer = options.get("optimizer", "adam" if has_margin or tuning or transformer else "sgd")
     epochs = options.get("epochs", EPOCHS)
     batch_size = BATCH_SIZE
     if tuning:  # Batch norm sees only its own process's share.
@@ -49,10 +53,19 @@ def complete(
         "flip": may_flip,
         "seed": 0,
     }
+    if transformer:
+        defaults |= {"decay_on": "matrices", "clip": 1, "warmup": epochs / 10}
+        if optimizer == "adam":
+            defaults |= {"lr": 0.0001 if tuning else 0.001, "weight_decay": 0.05}
     recipe = Recipe.model_validate({**defaults, **options})
     if recipe.shift >= side:
         raise ArchError(f"a shift of {recipe.shift} pixels leaves nothing of a side of {side}")
     return recipe
+
+
+def has_tokens(network: Network) -> bool:
+    blocks = distinct_blocks(network.ir.root)
+    return any(isinstance(shape, Tokens) for block in blocks for shape in block.shapes)
 
 
 def learning_rate(recipe: Recipe, step: int, steps_per_epoch: int) -> float:

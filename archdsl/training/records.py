@@ -54,6 +54,8 @@ class Recipe(_Record):
     new_head: bool | None = None
     fresh: list[str] | None = None
     freeze: list[str] | None = None
+    decay_on: Literal["all", "matrices"] = "all"
+    clip: NonNegativeFloat = 0
 
 
 class DataRecord(_Record):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from accelerate.utils import broadcast
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from archdsl.diagnostics import ArchError
@@ -27,6 +27,7 @@ from archdsl.training.records import DataRecord, Epoch, Recipe, Settings
 _STEPS_PER_LOOK = 20
 """Reading a loss makes the CPU wait for the GPU, so it is not done at every step."""
 _REHEARSALS = 5
+_MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
 
 
 class Diverged(Exception):
@@ -168,9 +169,12 @@ class Trainer:
         ) as bar:
             for step, batch in enumerate(bar, 1):
                 rate = learning_rate(recipe, (number - 1) * self.steps + step - 1, self.steps)
-                self.optimizer.param_groups[0]["lr"] = rate
+                for group in self.optimizer.param_groups:
+                    group["lr"] = rate
                 loss, correct = self._parallel(*batch)
                 accelerator.backward(loss)
+                if recipe.clip:
+                    accelerator.clip_grad_norm_(self.model.parameters(), recipe.clip)
                 self._stepper.step()
                 self.optimizer.zero_grad()
                 tally.add(loss, correct, len(batch.labels))
@@ -190,12 +194,18 @@ def progress(batches: Iterable[Batch], accelerator: Any, **options: Any) -> tqdm
     return tqdm(batches, unit="batch", leave=False, disable=hidden, **options)
 
 
-def _optimizer(model: torch.nn.Module, recipe: Recipe, fused: bool) -> torch.optim.Optimizer:
+def _optimizer(model: nn.Module, recipe: Recipe, fused: bool) -> torch.optim.Optimizer:
     """Fused SGD leaves its momentum unset if fp16's loss scaling skips the first step."""
     shared: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
+    groups: list[dict[str, Any]] = [{"params": list(model.parameters())}]
+    if recipe.decay_on == "matrices":
+        layers = [layer for layer in model.modules() if isinstance(layer, _MATRIX_LAYERS)]
+        matrices = {id(layer.weight) for layer in layers}
+        groups = [
+            {"params": [p for p in model.parameters() if id(p) in matrices]},
+            {"params": [p for p in model.parameters() if id(p) not in matrices], "weight_decay": 0},
+        ]
     if recipe.optimizer == "adam":
         betas = recipe.momentum, 0.999
-        return torch.optim.AdamW(model.parameters(), betas=betas, fused=fused or None, **shared)
-    return torch.optim.SGD(
-        model.parameters(), momentum=recipe.momentum, fused=fused or None, **shared
-    )
+        return torch.optim.AdamW(groups, betas=betas, fused=fused or None, **shared)
+    return torch.optim.SGD(groups, momentum=recipe.momentum, fused=fused or None, **shared)

@@ -9,7 +9,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from support.training import archdsl, contents, evaluated, pictures, result, write_folder, write_idx
+from support.training import (
+    archdsl,
+    contents,
+    evaluated,
+    pictures,
+    result,
+    stopped_after_an_epoch,
+    write_folder,
+    write_idx,
+)
 
 from archdsl import files
 from archdsl.training import Run, curves, run, trainer
@@ -274,3 +283,39 @@ def test_a_plot_overlays_runs_and_keeps_their_names_as_text(trained, monkeypatch
     for name, magic in (("a.PNG", b"\x89PNG"), ("a.pdf", b"%PDF")):
         assert archdsl("plot run -o", name) == 0
         assert Path(name).read_bytes().startswith(magic)
+
+
+VIT = """network Line(classes = 7) {
+  input 1x8x8
+  conv(8, 4, stride = 4, padding = valid) -> tokens -> class_token -> positions
+  residual { layer_norm -> attention(2) }
+  token(0) -> linear(classes)
+}"""
+
+
+def test_a_transformers_steps_are_those_of_its_textbook_loop_also_when_resumed():
+    Path("vit.arch").write_text(VIT)
+    line = "train vit.arch --data digits --batch-size 999 --shift 0 --warmup 0 --clip 0.1"
+    stopped_after_an_epoch(f"{line} --weight-decay 3 --epochs 4 -o run")
+    assert archdsl("train --resume run") == 0
+    stored = Run("run")
+    torch.manual_seed(0)
+    model, data = stored.network.to_torch(plain=True), stored.settings.data
+    decays = {
+        p: name.endswith("weight") and p.dim() > 1 and not name.startswith(("class", "pos"))
+        for name, p in model.named_parameters()
+    }
+    groups = [{"params": [p], "weight_decay": 3 * decay} for p, decay in decays.items()]
+    optimizer = torch.optim.AdamW(groups, 0.001)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
+    pixels, labels = (torch.from_numpy(array[:160]) for array in pictures(197))
+    for row in stored.metrics:
+        inputs = (pixels[:, None] / 255 - data.mean[0]) / data.std[0]
+        loss = F.cross_entropy(model(inputs), labels.long())
+        assert row.train_loss == pytest.approx(loss.item(), abs=1e-5)
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        scheduler.step()
+    torch.testing.assert_close(stored.to_torch()(inputs), model(inputs), rtol=0, atol=1e-4)

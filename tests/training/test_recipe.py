@@ -42,3 +42,10 @@ def test_schedules_are_torchs(schedule):
         assert learning_rate(ours, step, 10) == pytest.approx(scheduler.get_last_lr()[0])
         optimizer.step()
         scheduler.step()
+
+
+def test_a_network_with_tokens_gets_a_transformers_recipe():
+    fresh, tuned = recipe("deit_tiny", epochs=20), recipe("deit_tiny", weights="start.pt")
+    assert (fresh.optimizer, fresh.lr, fresh.weight_decay, fresh.warmup) == ("adam", 1e-3, 0.05, 2)
+    assert (fresh.decay_on, fresh.clip, tuned.lr) == ("matrices", 1, 1e-4)
+    assert (recipe().decay_on, recipe().clip) == ("all", 0)
