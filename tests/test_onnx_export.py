@@ -8,6 +8,7 @@ from support.inference import with_statistics
 import archdsl
 from archdsl import onnx_export
 from archdsl.diagnostics import ArchError
+from archdsl.ir.shapes import Ids
 from archdsl.onnx_export import export_onnx
 
 SMALL = {"input": (3, 32, 32), "classes": 7}
@@ -21,6 +22,7 @@ FAMILIES = {
     "regnet_y_800mf": {"depth": 4, **SMALL},
     "convnext_tiny": {"blocks": [1, 1, 1, 1], "width": 8, **SMALL},
     "unet": {"width": 4, "input": (3, 32, 32)},
+    "deit_tiny": {"width": 12, "depth": 1, **SMALL},
 }
 FULL_SIZE = [
     *(
@@ -53,7 +55,10 @@ def session_of(content):
 
 def assert_agrees(model, session, shapes):
     for batch in (1, 3):
-        inputs = [torch.randn(batch, *shape) for shape in shapes]
+        inputs = [
+            torch.randint(9, (batch, *s)) if isinstance(s, Ids) else torch.randn(batch, *s)
+            for s in shapes
+        ]
         with torch.no_grad():
             wanted = model(*inputs)
         feed = {i.name: x.numpy() for i, x in zip(session.get_inputs(), inputs, strict=True)}
@@ -69,7 +74,7 @@ def assert_agrees(model, session, shapes):
 def test_a_family_member_agrees_with_torch_at_batch_1_and_3(name, arguments):
     net = archdsl.load(name, **arguments)
     model, content = exported(net)
-    assert_agrees(model, session_of(content), [net.input_shape])
+    assert_agrees(model, session_of(content), net.ir.input_shapes)
 
 
 def test_the_file_has_the_specs_names_a_free_batch_and_no_local_trace(capfd):
@@ -125,6 +130,43 @@ def test_layers_that_no_family_uses():
     )
     model, content = exported(net)
     assert_agrees(model, session_of(content), [net.input_shape])
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "other", "names"),
+    [
+        (
+            "3x16x16",
+            "a: conv(4, 3)\n max_pool(2) -> conv(4, 3, stride = 2) -> resize(a)",
+            (3, 41, 23),
+            ["batch", 3, "rows", "columns"],
+        ),
+        (
+            "ids(8)",
+            "embedding(9, 8) -> positions(8) -> attention(2, causal = true, rotary = 100)",
+            Ids((3,)),
+            ["batch", "length"],
+        ),
+    ],
+)
+def test_a_free_size(shape, body, other, names):
+    net = archdsl.parse(f"network N {{\n input {shape}\n {body}\n}}")
+    model = net.to_torch(plain=True)
+    session = session_of(export_onnx(net, model, dynamic_size=True))
+    assert session.get_inputs()[0].shape == names
+    assert_agrees(model, session, [other])
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("flatten -> linear(2)", "takes no other size"),
+        ("adaptive_avg_pool(4)", "cannot be written"),
+    ],
+)
+def test_a_size_that_cannot_be_free_is_refused(body, message):
+    with pytest.raises(ArchError, match=message):
+        export_onnx(archdsl.parse(f"network N {{\n input 2x8x8\n {body}\n}}"), dynamic_size=True)
 
 
 def test_a_layer_that_cannot_be_exported_is_named():

@@ -37,12 +37,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weights", metavar="SOURCE", help="onnx: a checkpoint, run or Hugging Face name to embed"
     )
+    parser.add_argument(
+        "--dynamic-size", action="store_true", help="onnx: take any image size or count of tokens"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     target = args.to or _BY_SUFFIX.get(Path(args.output or "").suffix.lower(), "torch")
-    if args.weights and target != "onnx":
-        raise common.UsageError("--weights goes with --to onnx")
+    if (args.weights or args.dynamic_size) and target != "onnx":
+        option = "--weights" if args.weights else "--dynamic-size"
+        raise common.UsageError(f"{option} goes with --to onnx")
     stored = _run_at(args.spec)
     if stored and (args.weights or args.settings):
         raise common.UsageError("a run has its own weights and arguments; name its spec instead")
@@ -54,16 +58,18 @@ def run(args: argparse.Namespace) -> None:
     elif stored:
         from archdsl.training.export import run_to_onnx
 
-        content = run_to_onnx(stored)
+        content = run_to_onnx(stored, args.dynamic_size)
     elif args.weights:
         from archdsl.training.export import spec_to_onnx
 
-        content = spec_to_onnx(network, args.weights, lambda line: print(line, file=sys.stderr))
+        content = spec_to_onnx(
+            network, args.weights, lambda line: print(line, file=sys.stderr), args.dynamic_size
+        )
         read += as_sources(_files_of(args.weights))
     else:
         from archdsl.onnx_export import export_onnx
 
-        content = export_onnx(network)
+        content = export_onnx(network, dynamic_size=args.dynamic_size)
     common.emit(content, args.output, read)
 
 

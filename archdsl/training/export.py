@@ -17,13 +17,15 @@ from archdsl.training.run import Run
 _SCALING = "Divide 8-bit values by 255, subtract each channel's mean and divide by its std."
 
 
-def run_to_onnx(run: Run) -> bytes:
+def run_to_onnx(run: Run, dynamic_size: bool = False) -> bytes:
     model = plain_model(run.network)
     run.load_into(model)
-    return export_onnx(run.network, model, _metadata(run.settings.data))
+    return export_onnx(run.network, model, _metadata(run.settings.data), dynamic_size)
 
 
-def spec_to_onnx(network: Network, weights: str, say: Callable[[str], None]) -> bytes:
+def spec_to_onnx(
+    network: Network, weights: str, say: Callable[[str], None], dynamic_size: bool = False
+) -> bytes:
     """`weights` is what `--weights` takes."""
     model = plain_model(network)
     with command_hints():
@@ -42,7 +44,7 @@ def spec_to_onnx(network: Network, weights: str, say: Callable[[str], None]) -> 
             metadata = _metadata(source.settings.data.model_copy(update=steps))
         else:
             metadata = {"preprocessing": json.dumps({**steps, "steps": _SCALING})}
-    return export_onnx(network, model, metadata)
+    return export_onnx(network, model, metadata, dynamic_size)
 
 
 def _metadata(data: DataRecord) -> dict[str, str]:
