@@ -72,7 +72,7 @@ class Network:
 
     @property
     def macs(self) -> int:
-        """Multiply-adds for one sample, in convolutions, linear layers and capsule votes."""
+        """Multiply-adds for one sample, in convolutions, linear layers, attention and votes."""
         return self.ir.root.macs
 
     @property

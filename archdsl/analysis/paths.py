@@ -88,7 +88,7 @@ class Depth(Paths[float]):
 
 @lru_cache(maxsize=4096)
 def _depths(op: Op, inputs: tuple[Shape, ...]) -> list[float | None]:
-    depth = inf if op.category == "opaque" else int(bool(op.macs(*inputs)))
+    depth = inf if op.category == "opaque" else int(bool(op.macs(*inputs) and op.params(*inputs)))
     return [None if op.is_gate(port, inputs) else depth for port in range(len(inputs))]
 
 

@@ -14,7 +14,7 @@ from archdsl import limits
 from archdsl.analysis.paths import Paths
 from archdsl.ir.op import Op
 from archdsl.ir.reach import Reach, sliding
-from archdsl.ir.shapes import Shape
+from archdsl.ir.shapes import Ids, Map, Shape, Tokens
 
 
 class Field(NamedTuple):
@@ -22,6 +22,7 @@ class Field(NamedTuple):
 
     `pooled`: every path has left the map's grid, and the spans are those of the last map.
     `gated`: beside the local paths, a gate or a norm's statistics read the whole map.
+    `whole`: a path reads every position, as attention does.
     `unknown`: a path leads through an opaque layer.
     """
 
@@ -29,14 +30,19 @@ class Field(NamedTuple):
     pooled: bool = False
     gated: bool = False
     unknown: bool = False
+    whole: bool = False
 
-    def size(self, sides: int) -> tuple[int, ...]:
-        return tuple([reach.size for reach in self.reaches]) or (1,) * sides
+    def size(self, sides: tuple[int, ...]) -> tuple[int, ...]:
+        """On an input with these sides."""
+        spans = tuple([reach.size for reach in self.reaches])
+        return sides if self.whole else spans or (1,) * len(sides)
 
 
 _STAY = sliding(0, 1, 1)
 _POINT, _POOLED, _UNKNOWN = Field(), Field(pooled=True), Field(unknown=True)
+_WHOLE = Field(whole=True)
 _NAMED = {"point": _POINT, "all": _POOLED, "statistics": Field(gated=True), "unknown": _UNKNOWN}
+_NAMED["whole"] = _WHOLE
 
 
 class Fields(Paths[Field]):
@@ -50,6 +56,10 @@ class Fields(Paths[Field]):
             return first
         if second.unknown or first is _POINT:
             return second
+        if first.whole or second.whole:
+            return _WHOLE._replace(pooled=second.pooled)
+        if len(first.reaches) != len(second.reaches) and first.reaches and second.reaches:
+            return _UNKNOWN  # A grid has become a sequence.
         reaches = tuple(map(Reach.then, first.reaches, second.reaches))
         reaches = reaches or first.reaches or second.reaches
         for reach in reaches:
@@ -61,9 +71,12 @@ class Fields(Paths[Field]):
         if one.unknown or other.unknown:
             return _UNKNOWN
         if one.pooled and other.pooled:
-            return max(one, other, key=lambda field: field.size(0))
+            return max(one, other, key=lambda field: (field.whole, field.size(())))
         if one.pooled or other.pooled:
-            return (other if one.pooled else one)._replace(gated=True)
+            local = other if one.pooled else one
+            return local._replace(gated=not local.whole)
+        if one.whole or other.whole:
+            return _WHOLE
         point = (_STAY,) * len(one.reaches or other.reaches)
         reaches = tuple(map(Reach.union, one.reaches or point, other.reaches or point))
         return Field(reaches, False, one.gated or other.gated)
@@ -72,11 +85,19 @@ class Fields(Paths[Field]):
 @lru_cache(maxsize=4096)
 def _fields(op: Op, inputs: tuple[Shape, ...]) -> list[Field | None]:
     reads = op.reads(inputs)
-    if reads != "unknown" and not op.outputs(*inputs)[0].sides:
+    if reads != "unknown" and not has_places(op.outputs(*inputs)[0]):
         field = _POOLED
     elif isinstance(reads, str):
         field = _NAMED[reads]
     else:
         field = _POINT if reads.count(_STAY) == len(reads) else Field(reads)
-    fields = [field if shape.sides or reads == "unknown" else _POOLED for shape in inputs]
-    return [None if port in op.size_ports else each for port, each in enumerate(fields)]
+    fields = [_POINT if port in op.point_ports else field for port in range(len(inputs))]
+    return [
+        None if port in op.size_ports else each if has_places(shape) or each.unknown else _POOLED
+        for port, (each, shape) in enumerate(zip(fields, inputs, strict=True))
+    ]
+
+
+def has_places(shape: Shape) -> bool:
+    """Whether its positions lie somewhere in the input."""
+    return isinstance(shape, Map | Tokens | Ids)

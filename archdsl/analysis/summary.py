@@ -8,7 +8,7 @@ from typing import NamedTuple
 from archdsl.analysis.levels import at_level, describe
 from archdsl.analysis.memory import Memory
 from archdsl.analysis.paths import Depth, whole_depth
-from archdsl.analysis.receptive import Field, Fields
+from archdsl.analysis.receptive import Field, Fields, has_places
 from archdsl.analysis.units import UNKNOWN, Unknown
 from archdsl.ir.allocation import collector_paused
 from archdsl.ir.graph import Graph, is_uncounted
@@ -18,7 +18,7 @@ from archdsl.ir.shapes import Shape, Stride
 class Row(NamedTuple):
     """`stride`, `receptive_field` and `depth` count from the input to this row's first output.
 
-    The first two are None where that is no map, or one that has been pooled over all positions.
+    The first two are None where that has no positions, or has been pooled over all of them.
     `gated` says that a gate or a norm also reads the whole input. `memory` is in bytes.
     Shared weights count in the first row that uses them.
     """
@@ -58,18 +58,18 @@ def summarise(graph: Graph, level: str = "stage") -> Summary:
     view = at_level(graph.root, level)
     depths, fields = Depth().walk(view, view.inputs[0]), Fields().walk(view, view.inputs[0])
     charges, content = Memory().charges(view), cache(describe)
-    rows, sides = [], len(graph.input_shapes[0].sides)
+    rows, sides = [], graph.input_shapes[0].positions
     for node, memory in zip(view.nodes, charges, strict=True):
         result = node.outputs[0]
         field = fields.get(result)
-        if field and (field.pooled or not view.shapes[result].sides):
+        if field and (field.pooled or not has_places(view.shapes[result])):
             field = None
         rows.append(
             Row(
                 node.name,
                 content(node.target),
                 tuple([view.shapes[tensor] for tensor in node.outputs]),
-                field and (UNKNOWN if field.unknown else view.strides[result]),
+                field and (UNKNOWN if field.unknown else view.strides[result] or (1,) * len(sides)),
                 field and _size(field, sides),
                 bool(field and field.gated),
                 whole_depth(depths[result]) if result in depths else None,
@@ -91,5 +91,5 @@ def summarise(graph: Graph, level: str = "stage") -> Summary:
     return Summary(graph, level, rows, totals)
 
 
-def _size(field: Field, sides: int) -> tuple[int, ...] | Unknown:
+def _size(field: Field, sides: tuple[int, ...]) -> tuple[int, ...] | Unknown:
     return UNKNOWN if field.unknown else field.size(sides)

@@ -150,6 +150,8 @@ class Op(_Frozen):
     """One more, after the options in its signature. It is the last input, unless it is `none`."""
     size_ports: ClassVar[tuple[int, ...]] = ()
     """The inputs of which it reads only the size."""
+    point_ports: ClassVar[tuple[int, ...]] = ()
+    """The inputs of which it reads one position for each of its own, whatever `reads` says."""
     branches: ClassVar[tuple[int, int | None] | None] = None
     """For a merge, the least and the most chains that it takes."""
     commutes: ClassVar[bool] = False

@@ -66,13 +66,24 @@ def sliding(first: int, window: int, stride: int) -> Reach:
     return Reach(stride, ((first, first + window - 1),))
 
 
+def in_windows(size: int, shift: int) -> Reach:
+    """Each position reads its own window, of those that start at `shift`."""
+
+    def at(position: int) -> tuple[int, int]:
+        first = position - (position - shift) % size
+        return first, first + size - 1
+
+    return sampled(size, size, at)
+
+
 def scaled(ratio: Fraction, at: Callable[[int], tuple[int, int]]) -> Reach:
     """For a side that is resized, with `ratio` source positions to each of its own."""
     return sampled(ratio.denominator, ratio.numerator, at)
 
 
-Reads: TypeAlias = tuple[Reach, ...] | Literal["point", "statistics", "all", "unknown"]
+Reads: TypeAlias = tuple[Reach, ...] | Literal["point", "statistics", "whole", "all", "unknown"]
 """What one position of an output reads of an input: a reach along each side, or in a word.
 
-`point` is the same position, `statistics` that and sums over the whole map, `all` the whole map.
+`point` is the same position, and `statistics` that and sums over the whole map. With `whole` it
+reads every position and keeps its own place, as in attention; with `all` it has no place left.
 """

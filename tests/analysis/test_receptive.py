@@ -116,3 +116,28 @@ def test_a_stride_past_any_input_is_left_out():
     report = on_strip("for i in range(300) { conv(4, 3, stride = 2) }").summary()
     assert report.rows[-1]["stride"] is None
     assert report["receptive_field"][0] < 2**33
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        "conv(4, 3) -> over_positions { layer_norm -> linear(4) } -> conv(4, 3)",
+        "over_positions { window_attention(2, 4) }",
+        "conv(4, 3) -> over_positions { window_attention(2, 4) -> window_attention(2, 4, 2) }",
+        "over_positions { window_attention(1, 6, 3) -> merge_patches -> window_attention(1, 4) }",
+        "conv(4, 3, stride = 4) -> over_positions { attention(2) }",
+    ],
+)
+def test_tokens(chain):
+    torch.manual_seed(0)
+    net = on_strip(chain, 12)
+    model, spans = net.to_torch(plain=True).double(), []
+    x = torch.randn(1, *net.input_shape, dtype=torch.double, requires_grad=True)
+    y = model(x)
+    for row in range(y.shape[2] // 2, y.shape[2] // 2 + 12):
+        (gradient,) = torch.autograd.grad(y[0, :, row].square().sum(), x, retain_graph=True)
+        rows = gradient[0].abs().sum((0, 2)).nonzero()
+        spans.append(int(rows.max() - rows.min()) + 1)
+    is_whole = chain.endswith("{ attention(2) }")
+    assert net.summary()["receptive_field"][0] == (240 if is_whole else max(spans))
+    assert max(spans) > 230 or not is_whole

@@ -10,7 +10,7 @@ from archdsl.backends.table.model import Column, Record, Table, count
 from archdsl.backends.table.report import Report
 from archdsl.ir.shapes import Stride, show, show_folded
 
-COUNTED = "multiply-adds for one sample in convolutions, linear layers and capsule votes"
+COUNTED = "multiply-adds for one sample in convolutions, linear layers, attention and capsule votes"
 MACS_NOTE = f"MACs: {COUNTED}."
 GATED_NOTE = "*: along local paths; a gate or a norm also reads the whole input."
 MEMORY_NOTE = (
@@ -101,7 +101,7 @@ def summary_report(summary: Summary) -> Report:
     )
     notes = [
         MACS_NOTE,
-        "Depth: such layers on the longest path from the input, without shortcuts and gates.",
+        "Depth: layers with weight matrices on the longest path, without shortcuts and gates.",
         "Field: the receptive field, in input pixels.",
         *[GATED_NOTE] * (totals.gated or any(row.gated for row in rows)),
         MEMORY_NOTE,

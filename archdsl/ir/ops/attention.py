@@ -9,7 +9,7 @@ from archdsl.ir.op import Op, Saves, WeightShapes, same_as
 from archdsl.ir.ops.token_windows import spread
 from archdsl.ir.ops.tokens import require_sequence
 from archdsl.ir.options import Count, Deviation, Flag, Margin, Positive, Rate
-from archdsl.ir.reach import Reads
+from archdsl.ir.reach import Reads, in_windows
 from archdsl.ir.shapes import Map, Shape, Tokens, Vector, Windows, require_kind, show
 from archdsl.ir.sizes import now, surely
 
@@ -46,6 +46,7 @@ class Attend(Op):
     takes = (Tokens, Map, Vector)
     operands = ("key", "value")
     optional_operand = "score_bias"
+    point_ports = (0, 3)
 
     heads: Count
     key_heads: Count = same_as("heads")
@@ -135,7 +136,10 @@ class Attend(Op):
         return self._scores(*inputs[:2]) * (inputs[0].channels + self.infer(*inputs).channels)
 
     def reads(self, inputs: Sequence[Shape]) -> Reads:
-        return "all"
+        if not isinstance(inputs[0], Windows):
+            return "whole"
+        sides = zip(inputs[0].window, self.shift, inputs[0].counts, strict=True)
+        return tuple([in_windows(size, shift * (count > 1)) for size, shift, count in sides])
 
     def is_gate(self, port: int, inputs: Sequence[Shape]) -> bool:
         return port == 3

@@ -1,6 +1,5 @@
 """Learned tables: of words, of positions, and of tokens that lead a sequence."""
 
-from collections.abc import Sequence
 from math import prod
 
 from archdsl.diagnostics import Fault
@@ -8,7 +7,6 @@ from archdsl.ir.code import Code, Constant, call, option
 from archdsl.ir.op import Op, Saves, WeightShapes
 from archdsl.ir.ops.tokens import refuse_windows, require_sequence
 from archdsl.ir.options import Count, Deviation, Offset
-from archdsl.ir.reach import Reads
 from archdsl.ir.shapes import Ids, Shape, Tokens, Vector, show
 from archdsl.ir.sizes import now
 
@@ -78,9 +76,6 @@ class ClassToken(Op):
 
     def weights(self, *inputs: Shape) -> WeightShapes:
         return {"weight": (self.count, inputs[0].channels)}
-
-    def reads(self, inputs: Sequence[Shape]) -> Reads:
-        return "all"
 
     def module(self, *inputs: Shape) -> Code:
         return call(

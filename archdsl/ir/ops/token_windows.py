@@ -8,6 +8,7 @@ from archdsl.ir.code import Code, Constant, Operand, X, call
 from archdsl.ir.op import Op
 from archdsl.ir.ops.tokens import Regrouping, refuse_windows
 from archdsl.ir.options import Flag, Margin, PerSide
+from archdsl.ir.reach import Reads
 from archdsl.ir.shapes import Shape, Tokens, Windows, require_kind, show, show_folded
 from archdsl.ir.sizes import now, smaller
 
@@ -68,6 +69,10 @@ class ToWindows(Regrouping):
         window = [smaller(size, side) for side, size in pairs]
         sides = (*window, *counts) if self.interleaved else (*counts, *window)
         return Windows((*sides, inputs[0].channels))
+
+    def reads(self, inputs: Sequence[Shape]) -> Reads:
+        """What runs in an interleaved window reaches from edge to edge."""
+        return "whole" if self.interleaved else "point"
 
     def caption(self) -> str:
         shift = f", shift {show_folded(self.shift)}" * (self.shift.count(0) < len(self.shift))

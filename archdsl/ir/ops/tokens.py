@@ -8,7 +8,7 @@ from archdsl.diagnostics import Fault, Note
 from archdsl.ir.code import Call, Code, Constant, Operand, Text, X, call, option
 from archdsl.ir.op import Category, Op, Saves
 from archdsl.ir.options import Count, Index, Offset
-from archdsl.ir.reach import Reads
+from archdsl.ir.reach import Reads, sliding
 from archdsl.ir.shapes import Map, Shape, Stride, Tokens, VanishedFault, Vector, Windows, show
 from archdsl.ir.sizes import now
 
@@ -36,9 +36,6 @@ class Regrouping(Op):
     category: ClassVar[Category] = "shape"
     takes: ClassVar[tuple[type[Shape], ...]] = (Tokens,)
     keeps: ClassVar[Saves] = "view"
-
-    def reads(self, inputs: Sequence[Shape]) -> Reads:
-        return "all"
 
 
 class ToTokens(Regrouping):
@@ -200,6 +197,9 @@ class Transpose(Regrouping):
         require_sequence(inputs[0], self.name)
         return Tokens(inputs[0][::-1])
 
+    def reads(self, inputs: Sequence[Shape]) -> Reads:
+        return "whole"
+
     def function(self, *inputs: Shape) -> Code:
         return Text("{}.transpose(1, 2)", (X,))
 
@@ -222,6 +222,9 @@ class MergePatches(Regrouping):
 
     def step(self, *inputs: Shape) -> Stride:
         return (self.size,) * len(inputs[0].positions)
+
+    def reads(self, inputs: Sequence[Shape]) -> Reads:
+        return (sliding(0, self.size, self.size),) * len(inputs[0].positions)
 
     def caption(self) -> str:
         return f"merge patches of {self.size}"
