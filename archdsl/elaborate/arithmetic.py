@@ -182,6 +182,10 @@ def _distribution(name: str) -> Native:
     return Native(name, ("std",), 1, function)
 
 
+def _reversed(items: Value) -> Value:
+    return expect(items, "list", "the argument of `reversed`")[::-1]
+
+
 def _range(start: Value, stop: Value = None) -> tuple[int, ...]:
     bounds = (0, start) if stop is None else (start, stop)
     first, last = (expect(bound, "whole", "a bound of `range`") for bound in bounds)
@@ -207,5 +211,6 @@ FUNCTIONS = (
     _distribution("normal"),
     _distribution("truncated_normal"),
     Native("len", ("list",), 1, lambda items: len(expect(items, "list", "the argument of `len`"))),
+    Native("reversed", ("list",), 1, _reversed),
     Native("range", ("start", "stop"), 1, _range),
 )

@@ -100,9 +100,13 @@ class Frame:
         home.names[node.name.text] = function = Written(node, home).bare
         return function
 
-    def passes(self, node: tree.For, scope: Scope) -> Iterator[Scope]:
-        for value in self.evaluator.typed(
-            "list", "what follows `in`", node.values, scope, self.defaults
-        ):
+    def passes(self, node: tree.For, scope: Scope) -> Iterator[tuple[str, Scope]]:
+        """Each with the number for its labels. A loop over a loop's labels keeps their numbers."""
+        what = "what follows `in`"
+        values = self.evaluator.typed("list", what, node.values, scope, self.defaults)
+        kept = [value.suffix if type(value) is Tensor else "" for value in values]
+        if not all(kept) or len(set(kept)) < len(kept):
+            kept = [str(number) for number in range(1, len(values) + 1)]
+        for suffix, value in zip(kept, values, strict=True):
             self.reporter.work()
-            yield Scope(Scope(scope, {node.variable.text: value}))
+            yield suffix, Scope(Scope(scope, {node.variable.text: value}))

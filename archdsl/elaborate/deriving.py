@@ -30,7 +30,7 @@ def binary(derivation: Derivation, symbol: str, a: Value, b: Value) -> Value:
 
 
 def native(derivation: Derivation, function: Native, values: Sequence[Value]) -> Value:
-    if function.name == "len":
+    if function.name in ("len", "reversed"):
         return arithmetic.calculate(function.function, *values)
     if function.name == "sqrt" and type(values[0]) is Derived:
         result = arithmetic.calculate(function.function, values[0].value)

@@ -78,12 +78,21 @@ class Evaluator:
         scope: Scope,
         defaults: Defaults,
     ) -> Value:
+        if kind == "list" and (labels := self._loop_labels(node, scope)) is not None:
+            return labels
         value = self.value(node, scope, defaults)
         try:
             return expect(value, kind, what)
         except Fault as fault:
             fault.notes = tuple(origins((node, scope)))
             raise fault.at(node.span) from None
+
+    def _loop_labels(self, node: tree.Expression, scope: Scope) -> tuple[Value, ...] | None:
+        """Where only a list will do, a loop's labels come before whatever else has their name."""
+        if type(node) is not tree.Name or (labels := scope.listed(node.text)) is None:
+            return None
+        self.reporter.work(len(labels) // 8)
+        return None if type(self.find(node, scope)) is tuple else labels
 
     def step(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Value:
         """A value in the place of a layer, where a name that holds a number is passed over."""
@@ -110,6 +119,8 @@ class Evaluator:
                     return value
                 passed = value if passed is None else passed
             scope = scope.parent
+        if passed is None and start and (passed := start.listed(text)) is not None:
+            self.reporter.work(len(passed) // 8)
         if passed is None:
             raise unknown_name(name, start.visible() if start else set())
         return passed
@@ -316,6 +327,10 @@ class Evaluator:
             return tensors.own_arguments(self, base, node, scope, defaults)
         if (layer := tensors.as_layer(base.callee)) and layer.parameters:
             base = layer.bare if any(keyword for keyword, _ in node.arguments) else base
+        if type(base.callee) is Native and base.callee.parameters == ("list",):
+            found = [self._loop_labels(value, scope) for _, value in node.arguments]
+            if len(found) == 1 and found[0] is not None:
+                return self.settle(base.rebound({"list": found[0]}, defaults), node.span)
         body = node.body and Body(node.body, scope.frozen(), defaults)
         arguments, sites = name_arguments(self, base, node.arguments, scope, defaults, body)
         bound = base.rebound(arguments, defaults, sites)

@@ -197,7 +197,7 @@ def _count_statement(run: Frame, node: tree.Statement, scope: Scope) -> Value:
             if chosen := node.then if holds else node.otherwise:
                 return _count(run, chosen, scope)
         case tree.For():
-            counts = [_count(run, node.body, inner) for inner in run.passes(node, scope)]
+            counts = [_count(run, node.body, inner) for _, inner in run.passes(node, scope)]
             return reduce(partial(plus, run), counts, 0)
     return 0
 

@@ -15,6 +15,7 @@ from archdsl.elaborate.interface import Interface
 from archdsl.elaborate.reporting import origins
 from archdsl.elaborate.schedules import Schedules, poison, scheduled
 from archdsl.elaborate.values import (
+    LISTED,
     RUNNABLE,
     Bound,
     Chain,
@@ -133,7 +134,11 @@ class BodyRun(Frame):
         self.check_label(label)
         name = self._numbered(label.text)
         self.x = self.runner.nest(kind, name, "label", self.into, self.x, span, fill)
-        self.scope.names[label.text] = Tensor(self.into, self.x, self.into.nodes[-1].name)
+        name = self.into.nodes[-1].name
+        self.scope.names[label.text] = Tensor(self.into, self.x, name)
+        if self._around_loops:
+            listed = Tensor(self.into, self.x, name, self._suffix)
+            self._around_loops[0].names[label.text + LISTED].append(listed)
 
     def _numbered(self, name: str) -> str:
         """The name with the number of the pass, in a loop."""
@@ -211,10 +216,13 @@ class BodyRun(Frame):
 
     def _for(self, node: tree.For) -> None:
         scope, defaults, suffix = self.scope, self.defaults, self._suffix
+        if not self._around_loops:
+            for label in tree.labels_in(node.body):
+                scope.names.setdefault(label + LISTED, [])
         self._around_loops.append(scope)
         try:
-            for number, self.scope in enumerate(self.passes(node, scope), 1):  # noqa: B020
-                self._suffix = f"{suffix}_{number}" if suffix else str(number)
+            for number, (own, self.scope) in enumerate(self.passes(node, scope), 1):  # noqa: B020
+                self._suffix = f"{suffix}_{own}" if suffix else own
                 self.reporter.enter("in pass {} of the loop", (number,), node.variable.span)
                 self.statements(node.body)
                 self.reporter.trace.pop()

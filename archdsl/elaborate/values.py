@@ -28,6 +28,8 @@ Arguments: TypeAlias = Mapping[str, Value]
 NUMBERS = (int, Fraction, float)
 BRANCHES = "branches"
 """The argument under which a merge collects its chains."""
+LISTED = "[]"
+"""After a label, the name under which a scope collects what its loops give that label."""
 
 
 class Poisoned(Exception):
@@ -201,12 +203,15 @@ class Body:
 
 
 class Tensor:
-    """What a label or `input` stands for. `label` is its name within its block."""
+    """What a label or `input` stands for. `label` is its name within its block.
 
-    __slots__ = ("label", "number", "owner")
+    In the list of a loop's labels, it has the `suffix` of the pass that made it.
+    """
 
-    def __init__(self, owner: BlockBuilder, number: int, label: str = "") -> None:
-        self.owner, self.number, self.label = owner, number, label
+    __slots__ = ("label", "number", "owner", "suffix")
+
+    def __init__(self, owner: BlockBuilder, number: int, label: str = "", suffix: str = "") -> None:
+        self.owner, self.number, self.label, self.suffix = owner, number, label, suffix
 
 
 class Shared:
@@ -275,7 +280,12 @@ class Scope:
             scope = scope.parent
 
     def visible(self) -> set[str]:
-        return {name for scope in self.outwards() for name in scope.names}
+        return {name.removesuffix(LISTED) for scope in self.outwards() for name in scope.names}
+
+    def listed(self, label: str) -> tuple[Value, ...] | None:
+        """All that loops have given this label so far."""
+        key = label + LISTED
+        return next((tuple(s.names[key]) for s in self.outwards() if key in s.names), None)
 
 
 class SharedScope(Scope):

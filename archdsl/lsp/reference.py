@@ -60,6 +60,7 @@ _FUNCTIONS = {
     "normal(std)": "As `init`: a normal distribution around zero.",
     "truncated_normal(std)": "As `init`: a normal distribution, cut off at two deviations.",
     "len(list)": "The number of items.",
+    "reversed(list)": "The items, last first.",
     "range(start, stop)": "The whole numbers from `start` up to, but not including, `stop`. "
     "`range(n)` starts at 0.",
 }

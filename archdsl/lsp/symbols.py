@@ -113,7 +113,8 @@ class Outline:
 
     def _add_local(self, symbol: Symbol, head: Word) -> None:
         body = head.parent
-        while body and body.parent and body.head.text in _NO_SCOPE:
+        passed = (*_NO_SCOPE, "for") if symbol.kind == "label" else _NO_SCOPE  # Then as a list.
+        while body and body.parent and body.head.text in passed:
             body = body.parent
         if body:
             start = head.after.end if symbol.kind == "function" else head.stop + 1

@@ -257,6 +257,16 @@ def declared_name(node: object) -> Name | None:
     return None
 
 
+def labels_in(body: Body) -> Iterator[str]:
+    """Those that its own statements may give, and not those of the bodies that it passes on."""
+    for node in body.statements:
+        if isinstance(node, Line | Stage) and node.label:
+            yield node.label.text
+        elif isinstance(node, If | For | Schedule):
+            for inner in node:
+                yield from labels_in(inner) if isinstance(inner, Body) else ()
+
+
 def is_simple(node: Expression) -> bool:
     """Whether it is only names, numbers and operators, and so quick to work out."""
     if type(node) is Binary:
