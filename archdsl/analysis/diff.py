@@ -6,16 +6,17 @@ one change, and so is the same edit in every block of a stage.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from archdsl.analysis.edits import Comparer, Edit, EditKind, run_name
 from archdsl.analysis.levels import at_level
 from archdsl.analysis.summary import Totals, summarise
 from archdsl.analysis.units import UNKNOWN, Unknown
-from archdsl.ir.graph import Graph, Node, is_uncounted
-from archdsl.ir.shapes import Shape, show
+from archdsl.ir.flat import flatten
+from archdsl.ir.graph import Graph, Node, Weights, distinct_blocks, is_uncounted
+from archdsl.ir.shapes import Ids, Shape, Tokens, show
 from archdsl.ir.unfold import Unfolded
 
 _MOST_LISTED = 6
@@ -69,12 +70,32 @@ def diff(first: Graph, second: Graph) -> Diff:
     old, new = at_level(first.root, "stage"), at_level(second.root, "stage")
     stages = []
     if first.input_shapes != second.input_shapes:
-        text = " → ".join(", ".join(map(show, graph.input_shapes)) for graph in (first, second))
+        text = " → ".join(", ".join(map(_input, graph.input_shapes)) for graph in (first, second))
         a, b = (Side("input", graph.input_shapes[0], 0, 0) for graph in (first, second))
         stages.append(Stage(a, b, [Change("changed", "input", text, ("input",))]))
     for before, after, edits in Comparer().segments(old, new):
         stages.append(Stage(_side(before, old), _side(after, new), _changes(edits)))
+    if _shares(first) and not any(stage.changes for stage in stages):
+        stages[-1].changes.extend(islice(_other_sharing(first, second), 1))
     return Diff(summarise(first).totals, summarise(second).totals, stages)
+
+
+def _input(shape: Shape) -> str:
+    kind = {Tokens: " tokens", Ids: " ids"}.get(type(shape), "")
+    return show(shape) + kind
+
+
+def _shares(graph: Graph) -> bool:
+    return any(node.weights for block in distinct_blocks(graph.root) for node in block.nodes)
+
+
+def _other_sharing(first: Graph, second: Graph) -> Iterator[Change]:
+    """For networks of the same layers, those that share their weights with other ones."""
+    firsts: tuple[dict[Weights | None, int], ...] = ({}, {})
+    sides = [[layer for layer in flatten(g).layers if layer.weights] for g in (first, second)]
+    for place, (a, b) in enumerate(zip(*sides, strict=False)):
+        if firsts[0].setdefault(a.weights, place) != firsts[1].setdefault(b.weights, place):
+            yield Change("rewired", b.name, "shares other weights", (b.name,))
 
 
 def _side(nodes: Sequence[Node], view: Unfolded) -> Side | None:

@@ -220,7 +220,7 @@ def _layer_edit(path: str, first: Op, second: Op) -> Edit:
 
 
 def _option(name: str, value: object) -> str:
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and value and all(type(item) is int for item in value):
         return show(value) if name == "shape" else show_folded(value)
     return spell(value)
 

@@ -67,7 +67,7 @@ def summarise(graph: Graph, level: str = "stage") -> Summary:
         rows.append(
             Row(
                 node.name,
-                content(node.target),
+                f"shared {node.shared_name}: " * bool(node.shared_name) + content(node.target),
                 tuple([view.shapes[tensor] for tensor in node.outputs]),
                 field and (UNKNOWN if field.unknown else view.strides[result] or (1,) * len(sides)),
                 field and _size(field, sides),

@@ -65,6 +65,12 @@ class Node(NamedTuple):
     def in_shortcut(self) -> bool:
         return self.role == "shortcut" or (self.within is not None and self.within.in_shortcut)
 
+    @property
+    def shared_name(self) -> str:
+        """That of the `shared` chain that it is, or lies in."""
+        around = self.within.shared_name if self.within else ""
+        return around or (self.weights.name.rpartition(".")[2] if self.weights else "")
+
 
 def shared_in(node: Node) -> dict[Weights, int]:
     """The shared weights that a node uses, at any depth, each with its count of values."""

@@ -189,3 +189,17 @@ def test_blocks_nested_as_deep_as_the_language_allows():
     assert [text for _, _, text in changes(net, net.set(k=3))] == ["conv kernel 1 → 3"]
     with pytest.raises(archdsl.ArchError, match="needs another network"):
         net.diff("resnet50")
+
+
+def test_which_layers_share_their_weights_is_a_change():
+    def shares(order):
+        return network(f"shared a = conv(8, 3)\n shared b = conv(8, 3)\n {order}")
+
+    assert changes(shares("a -> b -> a"), shares("b -> a -> b")) == []
+    ((kind, _, text),) = changes(shares("a -> b -> a"), shares("a -> b -> b"))
+    assert (kind, text) == ("rewired", "shares other weights")
+
+
+def test_the_kind_of_an_input_is_a_change():
+    first, second = (f"network N {{\n input {s}\n relu\n}}" for s in ("4x8", "tokens(4, 8)"))
+    assert changes(first, second) == [("changed", "input", "4×8 → 4×8 tokens")]
