@@ -22,6 +22,13 @@ _MAIN_ROW, _MINOR_ROW, _NOTE, _SKETCH = 22.0, 17.0, 14.0, 26.0
 _INSET, _HEADING, _ROW_GAP = 8.0, 24.0, 3.0
 _PADDING = 8.0
 _JOINT = 9.0
+_ARMS: dict[str, list[tuple[float, float]]] = {
+    "+": [(5, 0), (0, 5)],
+    "×": [(3.6, 3.6), (3.6, -3.6)],
+    "−": [(5, 0)],
+    "÷": [(5, 0)],
+}
+"""The strokes of each sign, as offsets from the middle."""
 _TAG = 15.0
 _MOST_TAGS = 4
 _LEAST_CARD = 180.0
@@ -74,8 +81,9 @@ def paint(box: Box, width: float) -> Painted:
 
 def _joint(box: Box) -> Drawing:
     r = _JOINT
-    arms = [(5.0, 0.0), (0.0, 5.0)] if box.title == "+" else [(3.6, 3.6), (3.6, -3.6)]
-    cross = [Line([(r - a, r - b), (r + a, r + b)], "ink", 1.3) for a, b in arms]
+    arms = _ARMS[box.title]
+    cross: list[Mark] = [Line([(r - a, r - b), (r + a, r + b)], "ink", 1.3) for a, b in arms]
+    cross += [dot(r, r + offset, 1.1, "ink") for offset in (-3.6, 3.6) if box.title == "÷"]
     return Drawing(2 * r, 2 * r, [dot(r, r, r, "paper", "wire")._replace(key=box.step), *cross])
 
 

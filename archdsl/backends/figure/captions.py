@@ -23,7 +23,7 @@ from archdsl.ir.terms import Term
 Number: TypeAlias = Fraction | float
 CHANNELS = "C"
 """The variable for the channels that enter a block."""
-_OTHER = ("shape", "dropout", "merge", "arithmetic", "attention", "embedding", "opaque")
+_OTHER = ("shape", "dropout", "merge", "arithmetic", "embedding", "opaque")
 _KINDS = {"resize": "pool"} | dict.fromkeys(_OTHER, "other")
 _LISTED = 3
 

@@ -135,9 +135,11 @@ class Catalog:
         symbols = {name: symbol for name, (symbol, _) in numbers.items()} | {".channels": CHANNELS}
         instances = Instances(self._units.formulas, [unit.block for unit in units], symbols)
         flow = units[0].flow
-        diagram = gather(
-            flow, lambda i: self.rows([unit.flow[i] for unit in units], instances), tails=False
-        )
+
+        def rows(i: int) -> list[Row]:
+            return _named(flow, i, self.rows([unit.flow[i] for unit in units], instances))
+
+        diagram = gather(flow, rows, tails=False)
         usage = _usage(wiring, family) if len(family) > 1 else ""
         if usage and units[0].name in wiring.places:  # In a recursion, the place says nothing.
             ends = [f"{n} = {captions.spread(v)}" for n, v in numbers.values()]
@@ -145,6 +147,16 @@ class Catalog:
         return Panel(
             wiring.tag, clipped(units[0].name), usage, _with_ends(diagram, units, instances)
         )
+
+
+def _named(flow: Flow, index: int, rows: list[Row]) -> list[Row]:
+    """Puts a label before its linear layer if that is all it has, as for a query and its key."""
+    step = flow[index]
+    is_linear = isinstance(step.target, Op) and step.target.category == "linear"
+    if not (is_linear and step.owner and sum(other.owner == step.owner for other in flow) == 1):
+        return rows
+    (cell,) = rows[0].cells
+    return [Row((cell._replace(text=f"{clipped(step.owner)}: {cell.text}"),))]
 
 
 def _is_written_out(run: Series) -> bool:

@@ -55,6 +55,13 @@ class Step(NamedTuple):
         return self._replace(inputs=tuple([Link(moved[i], style) for i, style in self.inputs]))
 
     @property
+    def shared_names(self) -> list[str]:
+        """Those of the `shared` chains that it uses."""
+        if isinstance(self.target, Repeat):
+            return [n for flow in self.target.flows for step in flow for n in step.shared_names]
+        return [self.node.shared_name] if self.node and self.node.shared_name else []
+
+    @property
     def is_merge(self) -> bool:
         return isinstance(self.target, Op) and len(self.inputs) > 1
 

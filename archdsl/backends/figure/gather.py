@@ -78,7 +78,8 @@ def gather(
             links = [link for link in flow[i].inputs if home[link.step] != number]
             wires += [Wire(home[source], number, style, row) for source, style in links]
         shape = show(last.shape) * tails
-        box = Box(form, packed(rows, cards), tail=shape, band=bands[group[0]], step=group[-1])
+        shown = _with_sharing(packed(rows, cards), [flow[i] for i in group])
+        box = Box(form, shown, tail=shape, band=bands[group[0]], step=group[-1])
         if form == "port":
             box = box._replace(title=clipped(first.path), aside=shape, tail="")
         elif form == "joint":
@@ -89,6 +90,15 @@ def gather(
             box = _card(box, next(flow[i].path for i in group if flow[i].params), params)
         boxes.append(box._replace(fan=_is_fan(flow, group[0])))
     return _without_echoes(Diagram(boxes, wires))
+
+
+def _with_sharing(rows: tuple[Row, ...], steps: Sequence[Step]) -> tuple[Row, ...]:
+    """Says beneath the rows which shared weights they use."""
+    names = dict.fromkeys(clipped(name) for step in steps for name in step.shared_names)
+    if not (rows and names):
+        return rows
+    notes = (*rows[-1].notes, *[f"shared: {name}" for name in names])
+    return (*rows[:-1], rows[-1]._replace(notes=notes))
 
 
 def _bare_form(flow: Flow, group: list[int]) -> Literal["port", "joint", "stack"]:
@@ -125,7 +135,7 @@ def _chains(flow: Flow, cards: bool, bands: list[str]) -> Iterator[list[int]]:
                 joins &= not (_is_fan(flow, i) or _is_fan(flow, link.step))
             else:
                 joins = _is_layer(before) and _is_layer(step) and not (cards and before.owner)
-                joins = joins and before.inputs[0].style == link.style
+                joins = joins and all(style == link.style for _, style in before.inputs)
         chains[i] = chains.pop(link.step) if link and joins else []
         chains[i].append(i)
     yield from chains.values()

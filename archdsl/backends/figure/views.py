@@ -20,6 +20,8 @@ from archdsl.ir.graph import Block, Graph, Node, distinct_blocks
 MOST_STEPS = 10_000
 """Layers and closed blocks in one figure."""
 _MOST_WRITTEN_OUT = 3
+_MOST_JOINED = 8
+"""The layers of a recurring block with several inputs that is still written out."""
 
 
 def folded(graph: Graph) -> Figure:
@@ -52,7 +54,9 @@ def backbone(graph: Graph, units: Units) -> Flow:
             return "closed"
         if (block in staged and uses[block.name] <= 1) or len(block.outputs) > 1:
             return "dissolved"
-        if len(block.inputs) > 1 or (block.kind == "group" and _is_series(block)):
+        if len(block.inputs) > 1:
+            return "closed" if uses[block.name] > 1 and block.layers > _MOST_JOINED else "open"
+        if block.kind == "group" and _is_series(block):
             return "open"
         mains = units.main_layers(block)
         most = 1 if block.name in repeated else _MOST_WRITTEN_OUT

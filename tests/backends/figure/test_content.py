@@ -219,3 +219,25 @@ def test_no_two_curves_look_alike(theme):
 def test_a_profile_needs_weights():
     with pytest.raises(archdsl.ArchError, match="no layer with weights"):
         draw_profile({"bare": network("relu")})
+
+
+def test_shared_weights_are_named_at_each_use():
+    graph = network("shared edge = conv(4, 3)\na: edge -> relu\nb: conv(4, 1)\nc: edge")
+    assert texts(draw(graph)).count("shared: edge") == 2
+    assert texts(draw(graph, expand=True)).count("shared: edge") == 2
+
+
+def test_attention_is_opened_with_its_query_key_and_value():
+    _, attention = views.folded(archdsl.load("vit_b_16").ir).panels
+    assert [text.split(":")[0] for text in cells(attention.diagram)] == [
+        *("query", "key", "value", "attention, 12 heads", "output")
+    ]
+
+
+def test_each_operator_has_a_sign_of_its_own():
+    def marks(operator):
+        svg = draw(network(f"a: conv(4, 1)\nb: conv(4, 1)\n(a {operator} b) * parameter([4])"))
+        assert faults(svg) == []
+        return svg
+
+    assert len({marks(operator) for operator in "+-*/"}) == 4
