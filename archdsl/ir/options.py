@@ -105,7 +105,6 @@ Index: TypeAlias = Annotated[int, Kind("a whole number", int, ge=-limits.SIZE)]
 Flag: TypeAlias = Annotated[bool, Kind("`true` or `false`", bool)]
 Real: TypeAlias = Annotated[float, Kind("a number", float)]
 Positive: TypeAlias = Annotated[float, Kind("a number above 0", float, gt=0)]
-Deviation: TypeAlias = Annotated[float, Kind("a standard deviation", float, ge=0)]
 Epsilon: TypeAlias = Annotated[float, Kind("a number between 0 and 1", float, gt=0, lt=1)]
 Share: TypeAlias = Annotated[float, Kind("a number from 0 to 1", float, ge=0, le=1)]
 Rate: TypeAlias = Annotated[float, Kind("a number of at least 0 and below 1", float, ge=0, lt=1)]
@@ -126,6 +125,9 @@ Interpolation: TypeAlias = Annotated[str, Kind("`nearest` or `bilinear`", str, _
 Init: TypeAlias = Annotated[
     str | float,
     _Initial("`he`, `he_fan_in`, `pytorch` or a standard deviation", float, _INITS, ge=0),
+]
+Deviation: TypeAlias = Annotated[
+    str | float, _Initial("a standard deviation or `truncated_normal(std)`", float, ge=0)
 ]
 Start: TypeAlias = Annotated[
     str | float, _Initial("a number, `normal(std)` or `truncated_normal(std)`", float)

@@ -41,7 +41,8 @@ class Recurrence:
         sizes = zip(self._names, first.axes, self.unknown.axes, result.axes, strict=True)
         for name, given, before, after in sizes:
             step = subtract(after, before)
-            if not step or substituted(after, {name: given}) == given:
+            kept = substituted(after, {name.lstrip("~"): facts.built(given), name: given})
+            if not step or kept == given:
                 found = [given, given]
             elif own.isdisjoint(free_in(step)):
                 found = [add(given, multiply(step, place)) for place in places]

@@ -6,6 +6,7 @@ from math import isqrt, prod
 from archdsl.diagnostics import Fault, listed
 from archdsl.ir.code import Code, Constant, X, call, option
 from archdsl.ir.op import Op, Saves, WeightShapes, same_as
+from archdsl.ir.ops.embeddings import table
 from archdsl.ir.ops.token_windows import spread
 from archdsl.ir.ops.tokens import require_sequence
 from archdsl.ir.options import Count, Deviation, Flag, Margin, Positive, Rate
@@ -47,6 +48,7 @@ class Attend(Op):
     operands = ("key", "value")
     optional_operand = "score_bias"
     point_ports = (0, 3)
+    checks_rates = True
 
     heads: Count
     key_heads: Count = same_as("heads")
@@ -202,12 +204,8 @@ class RelativeBias(Op):
         return "all"
 
     def module(self, *inputs: Shape) -> Code:
-        return call(
-            "RelativeBias",
-            Constant("heads", self.heads),
-            Constant("sides", _seen(inputs[0])),
-            option("std", self.init, 0.02),
-        )
+        sizes = Constant("heads", self.heads), Constant("sides", _seen(inputs[0]))
+        return table("RelativeBias", self.init, *sizes)
 
 
 class Rotary(Op):

@@ -6,9 +6,17 @@ from archdsl.diagnostics import Fault
 from archdsl.ir.code import Code, Constant, call, option
 from archdsl.ir.op import Op, Saves, WeightShapes
 from archdsl.ir.ops.tokens import refuse_windows, require_sequence
-from archdsl.ir.options import Count, Deviation, Offset
+from archdsl.ir.options import Count, Deviation, Offset, draw_of
 from archdsl.ir.shapes import Ids, Shape, Tokens, Vector, show
 from archdsl.ir.sizes import now
+
+
+def table(kind: str, init: Deviation, *arguments: Code) -> Code:
+    """The module of a table, which draws its own weights from a normal."""
+    name, std = (isinstance(init, str) and draw_of(init)) or ("normal", init)
+    if name == "normal":
+        return call(kind, *arguments, option("std", std, 0.02))
+    return call("truncated_table", call(kind, *arguments), option("std", std))
 
 
 class Embedding(Op):
@@ -56,7 +64,7 @@ class Embedding(Op):
 
     def module(self, *inputs: Shape) -> Code:
         sizes = Constant("words", self.words), Constant("width", self.width)
-        return call("Embedding", *sizes, option("std", self.init, 0.02))
+        return table("Embedding", self.init, *sizes)
 
 
 class ClassToken(Op):
@@ -78,12 +86,8 @@ class ClassToken(Op):
         return {"weight": (self.count, inputs[0].channels)}
 
     def module(self, *inputs: Shape) -> Code:
-        return call(
-            "ClassToken",
-            Constant("in_channels", inputs[0].channels),
-            option("count", self.count, 1),
-            option("std", self.init, 0.02),
-        )
+        channels = Constant("in_channels", inputs[0].channels)
+        return table("ClassToken", self.init, channels, option("count", self.count, 1))
 
 
 class Positions(Op):
@@ -118,4 +122,4 @@ class Positions(Op):
     def module(self, *inputs: Shape) -> Code:
         sizes = [Constant("size", size) for size in self.weights(*inputs)["weight"]]
         kind = "SequencePositions" if now(self.length) else "Positions"
-        return call(kind, *sizes, option("std", self.init, 0.02))
+        return table(kind, self.init, *sizes)

@@ -23,6 +23,11 @@ def look_up_or_score(x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     return F.linear(x, table) if x.is_floating_point() else F.embedding(x, table)
 
 
+def truncated_table(table: nn.Module, std: float) -> nn.Module:
+    nn.init.trunc_normal_(table.get_parameter("weight"), 0, std, -2 * std, 2 * std)
+    return table
+
+
 class ClassToken(nn.Module):
     def __init__(self, channels: int, count: int = 1, std: float = 0.02) -> None:
         super().__init__()
@@ -78,6 +83,8 @@ class Attend(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1: {dropout}")
         self.heads, self.key_heads = heads, key_heads or heads
         self.causal, self.dropout = causal, float(dropout)
 

@@ -6,12 +6,13 @@ import torch.nn.functional as F
 
 def cut_into_patches(x: torch.Tensor, sizes: list[int]) -> torch.Tensor:
     """To batch × patches along each side × a patch's sides × channels, with zeros."""
-    zeros, shape = [0, 0], [x.shape[0]]
-    for dim, size in enumerate(sizes):
-        count = (x.shape[1 + dim] + size - 1) // size
-        zeros = zeros[:2] + [0, count * size - x.shape[1 + dim]] + zeros[2:]  # noqa: RUF005
-        shape += [count, size]
-    shape.append(x.shape[-1])
+    zeros, shape = [0, 0], [x.shape[0], x.shape[-1]]
+    for dim in range(len(sizes), 0, -1):
+        size = sizes[dim - 1]
+        count = (x.shape[dim] + size - 1) // size
+        zeros += [0, count * size - x.shape[dim]]
+        shape.insert(1, size)
+        shape.insert(1, count)
     x = F.pad(x, zeros).reshape(shape)
     for dim in range(1, len(sizes)):
         x = x.movedim(1 + 2 * dim, 1 + dim)
@@ -21,10 +22,12 @@ def cut_into_patches(x: torch.Tensor, sizes: list[int]) -> torch.Tensor:
 def join_patches(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """Undoes `cut_into_patches` of a grid with the sides of `like`."""
     sides = like.dim() - 2
-    shape = [x.shape[1 + dim] * x.shape[1 + sides + dim] for dim in range(sides)]
+    shape = [x.shape[0], x.shape[-1]]
+    for dim in range(sides, 0, -1):
+        shape.insert(1, x.shape[dim] * x.shape[sides + dim])
     for dim in range(sides - 1, 0, -1):
         x = x.movedim(1 + dim, 1 + 2 * dim)
-    x = x.reshape([x.shape[0]] + shape + [x.shape[-1]])  # noqa: RUF005
+    x = x.reshape(shape)
     for dim in range(1, 1 + sides):
         x = x.narrow(dim, 0, like.shape[dim])
     return x
