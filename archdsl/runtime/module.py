@@ -23,6 +23,8 @@ from archdsl.diagnostics import ArchError
 from archdsl.engine import speed_up
 from archdsl.ir.graph import Graph
 
+_GRAPHS: dict[str, Graph] = {}
+
 
 class _Loader(InspectLoader):
     def __init__(self, source: str) -> None:
@@ -41,7 +43,13 @@ def build(graph: Graph, plain: bool = False) -> nn.Module:
         )
     source, class_name = generate(graph, plain)
     model: nn.Module = getattr(_module(source), class_name)()
+    _GRAPHS[type(model).__module__] = graph
     return model
+
+
+def graph_of(module: nn.Module) -> Graph | None:
+    """The network for which a module's class was generated, if that was in this process."""
+    return _GRAPHS.get(type(module).__module__)
 
 
 def _module(source: str) -> ModuleType:

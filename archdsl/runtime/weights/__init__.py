@@ -11,15 +11,11 @@ import torch
 from torch import nn
 
 from archdsl.diagnostics import ArchError
+from archdsl.runtime.weights.adapting import adapters
 from archdsl.runtime.weights.checkpoint import choose
 from archdsl.runtime.weights.errors import command_hints
 from archdsl.runtime.weights.explicit import mapped, mark_fresh, named
-from archdsl.runtime.weights.filling import (
-    adapted_keys,
-    fill,
-    mark_first_convolution,
-    sources_by_key,
-)
+from archdsl.runtime.weights.filling import adapted_keys, fill, sources_by_key
 from archdsl.runtime.weights.formats import read_file
 from archdsl.runtime.weights.hints import explain_ambiguity, explain_misfit
 from archdsl.runtime.weights.layers import COUNTER, Misfit, Pairs, group_layers
@@ -27,7 +23,8 @@ from archdsl.runtime.weights.live import fill_from_module
 from archdsl.runtime.weights.matching import match
 from archdsl.runtime.weights.order import Ambiguous
 from archdsl.runtime.weights.sources import Normalisation, locate, stated_normalisation
-from archdsl.runtime.weights.ties import absent_aliases
+from archdsl.runtime.weights.storage import restated
+from archdsl.runtime.weights.ties import absent_aliases, repeats
 
 __all__ = ["Imported", "command_hints", "import_weights"]
 
@@ -47,7 +44,7 @@ class Imported:
     beside: tuple[str, ...] = ()
     """What is saved beside the state dict, such as `epoch` or `state_dict_ema`."""
     adapted: tuple[str, ...] = ()
-    """The model's keys that were fitted to another number of input channels."""
+    """The model's keys that were fitted to other input channels or another size of input."""
     normalisation: Normalisation | None = None
     """The `(mean, std)` that the source states, by channel of its own input, for pixels in 0…1."""
     difference: float | None = None
@@ -104,7 +101,8 @@ def import_weights(
 
     `new_head` leaves the classifier as it is, so the class counts may differ. `backbone` lets the
     checkpoint go on after the model's last layer. `fresh` names other submodules to leave as they
-    are. `adapt` fits the first convolution to other input channels, if they differ.
+    are. `adapt` fits the first convolution to other input channels, and positions to another size
+    of input, if they differ.
 
     `prefix` chooses among several networks, by the start of their keys or by the name they are
     saved under. It can also end the checkpoint's name, which is how a command line gives it:
@@ -139,14 +137,19 @@ def import_weights(
     ours = group_layers({key: value for key, value in state.items() if key not in aliases})
     mark_fresh(ours, _several(fresh), new_head)
     if adapt:
-        mark_first_convolution(model, ours)
+        for layer, adapter in adapters(model, ours).items():
+            layer.adapter = adapter
 
     theirs = group_layers(tensors)
     ignored = {layer for name in _several(ignore) for layer in named(theirs, name, "checkpoint")}
-    theirs = [layer for layer in theirs if layer not in ignored]
+    theirs = restated([layer for layer in theirs if layer not in ignored], ours)
+    again = repeats(theirs, ours)
     difference = None
     try:
         given, our_rest, their_rest = mapped(ours, theirs, keys or {}, aliases)
+        taken = {again.get(layer) for layer in set(theirs) - set(their_rest)}
+        their_rest = [layer for layer in their_rest if layer not in again and layer not in taken]
+        theirs = [layer for layer in theirs if layer not in again]
 
         def by_state_dict() -> Pairs:
             return given | match(our_rest, their_rest, backbone)
@@ -158,19 +161,22 @@ def import_weights(
         else:
             fill(model, pairs := by_state_dict())
     except Misfit as error:
-        raise explain_misfit(error, ours, theirs) from None
+        raise explain_misfit(error, ours, theirs, adapters(model, ours)) from None
     except Ambiguous as error:
         raise explain_ambiguity(error) from None
 
     filled = sources_by_key({layer: pairs[layer] for layer in ours if layer in pairs})
     filled |= {alias: filled[key] for alias, key in aliases.items() if key in filled}
     read = {entry.key for entry in filled.values()}
+    read |= {
+        e.key for x, first in again.items() if first.main.key in read for e in x.entries.values()
+    }
     return Imported(
         loaded={key: entry.key for key, entry in filled.items()},
         fresh=_unlisted(state, filled),
         unused=_unlisted([*tensors, *others], read),
         beside=beside,
-        adapted=adapted_keys(pairs),
+        adapted=tuple(adapted_keys(pairs)),
         normalisation=normalisation,
         difference=difference,
     )

@@ -7,7 +7,7 @@ from itertools import product
 from typing import TypeAlias
 
 from archdsl.runtime.weights.layers import Layer, Pairs, Size, common_path
-from archdsl.runtime.weights.modules import Module, by_number, module_tree, sizes
+from archdsl.runtime.weights.modules import Module, by_number, jobs, module_tree, sizes
 from archdsl.runtime.weights.names import LAYER_TYPES, PARTS, counts_upwards, place, words
 
 _Numbers: TypeAlias = dict[str, set[str]]
@@ -47,8 +47,12 @@ class Agreement:
         chosen |= {name for name in shared if len(our_numbers[name]) == 1 and _tells(name)}
         self._rising = {name for name in shared - chosen if _tells(name)}
         self._marks = _marks(ours, theirs, chosen)
+        self._jobs = jobs(ours) | jobs(theirs)
 
     def objection(self, ours: Layer, theirs: Layer) -> str | None:
+        job, other = self._jobs.get(ours), self._jobs.get(theirs)
+        if job and other and job != other:
+            return f"the model's {ours.main} is a {job}, but the checkpoint's {theirs.main} is not"
         a, b = self._marks[ours], self._marks[theirs]
         if a == b:
             return None

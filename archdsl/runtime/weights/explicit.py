@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 
 from archdsl.diagnostics import ArchError, did_you_mean
 from archdsl.runtime.weights.extras import is_auxiliary
 from archdsl.runtime.weights.layers import Layer, Pairs, check_fit, inside, module_names
 from archdsl.runtime.weights.matching import match
+from archdsl.runtime.weights.modules import jobs
 
 
 def named(layers: list[Layer], name: str, whose: str, hint: str | None = None) -> list[Layer]:
@@ -43,20 +45,26 @@ def mapped(
     ):
         raise ArchError("`keys` must be a dictionary from the model's names to the checkpoint's")
     keys = {name: source for name, source in keys.items() if name not in aliases}
-    our_tensors, their_tensors = (
-        {entry.key: (layer, role) for layer in side for role, entry in layer.entries.items()}
-        for side in (ours, theirs)
-    )
+    our_tensors = {e.key: (layer, role) for layer in ours for role, e in layer.entries.items()}
+    their_tensors: dict[str, list[tuple[Layer, str]]] = {}
+    for layer in theirs:
+        for role, entry in layer.entries.items():
+            their_tensors.setdefault(entry.key, []).append((layer, role))
     pairs: Pairs = {}
     taken: set[Layer] = set()
-    tensors = [key for key in keys if key in our_tensors]
+    tensors = [key for key in our_tensors if key in keys]
+    our_jobs, turns = jobs(ours) if tensors else {}, Counter[str]()
     for key in tensors:
         if keys[key] not in their_tensors:
             raise ArchError(
                 f"the checkpoint has no tensor `{keys[key]}`",
                 did_you_mean(keys[key], their_tensors),
             )
-        (layer, role), (source, its_role) = our_tensors[key], their_tensors[keys[key]]
+        # A tensor such as `qkv` has several parts. They go by name, or else in the model's order.
+        (layer, role), parts = our_tensors[key], their_tensors[keys[key]]
+        named_so = [part for part in parts if part[0].path[-1:] == (our_jobs.get(layer),)]
+        source, its_role = named_so[0] if named_so else parts[turns[keys[key]] % len(parts)]
+        turns[keys[key]] += 1
         entries = pairs.setdefault(layer, Layer(source.path, {})).entries
         if role == its_role:  # A weight brings its bias along.
             entries.update(source.entries | entries)

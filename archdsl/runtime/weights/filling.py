@@ -6,25 +6,15 @@ import torch
 from torch import nn
 
 from archdsl.diagnostics import ArchError
-from archdsl.runtime.weights.layers import Entry, Layer, Pairs, other_channels
+from archdsl.runtime.weights.layers import Adapter, Entry, Pairs
 
 
-def mark_first_convolution(model: nn.Module, ours: list[Layer]) -> None:
-    """Lets it take a weight for other input channels."""
-    for layer in ours:
-        if not layer.is_bare and layer.main.tensor.dim() > 1:
-            module = model.get_submodule(layer.main.key.rpartition(".")[0])
-            plain = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.groups == 1
-            layer.adapts = plain
-            return
-
-
-def adapted_keys(pairs: Pairs) -> tuple[str, ...]:
-    return tuple(
-        ours.main.key
+def adapted_keys(pairs: Pairs) -> dict[str, Adapter]:
+    return {
+        ours.main.key: ours.adapter
         for ours, theirs in pairs.items()
-        if ours.adapts and other_channels(ours.main.tensor, theirs.main.tensor)
-    )
+        if ours.adapter and ours.adapts(theirs)
+    }
 
 
 def sources_by_key(pairs: Pairs) -> dict[str, Entry]:
@@ -40,7 +30,7 @@ def fill(model: nn.Module, pairs: Pairs) -> None:
     filled, adapted = sources_by_key(pairs), adapted_keys(pairs)
     state = model.state_dict(keep_vars=True)
     values = {
-        key: _converted(Entry(key, state[key]), given, key in adapted)
+        key: _converted(Entry(key, state[key]), given, adapted.get(key))
         for key, given in filled.items()
     }
     first_keys: dict[int, str] = {}
@@ -60,7 +50,7 @@ def fill(model: nn.Module, pairs: Pairs) -> None:
     model.load_state_dict(state)
 
 
-def _converted(ours: Entry, theirs: Entry, adapt: bool) -> torch.Tensor:
+def _converted(ours: Entry, theirs: Entry, adapter: Adapter | None) -> torch.Tensor:
     """A tensor that `load_state_dict` cannot fail on halfway."""
     target, tensor = ours.tensor, theirs.tensor.detach()
     if target.is_meta:
@@ -72,20 +62,8 @@ def _converted(ours: Entry, theirs: Entry, adapt: bool) -> torch.Tensor:
         raise ArchError(f"the checkpoint's `{theirs.key}` is not an ordinary tensor with values")
     if target.is_floating_point() and not tensor.is_floating_point():
         raise ArchError(f"the checkpoint's `{theirs.key}` holds {tensor.dtype}, not real numbers")
-    if adapt:
-        tensor = _fit_channels(tensor.cpu().double(), target.shape[1])
+    if adapter:
+        tensor = adapter.fitted(tensor.cpu().double())
     if tensor.numel() != target.numel():
         raise ArchError(f"the checkpoint's {theirs} does not fit the model's {ours}")
     return tensor.to(target.dtype).reshape(target.shape)
-
-
-def _fit_channels(weight: torch.Tensor, channels: int) -> torch.Tensor:
-    """A convolution's weight that gives the same result on an image with repeated channels.
-
-    For fewer channels the filters are summed. For more, each is divided among its copies.
-    """
-    had = weight.shape[1]
-    if channels < had:
-        return torch.stack([weight[:, i::channels].sum(1) for i in range(channels)], 1)
-    shares = [weight[:, i] / len(range(i, channels, had)) for i in range(had)]
-    return torch.stack([shares[i % had] for i in range(channels)], 1)

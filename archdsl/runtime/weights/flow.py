@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -142,24 +142,32 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 def _connect(flow: Flow, calls: list[Call], layers: list[Layer]) -> None:
     """A layer is used where its tensors, or what was computed from them alone, meet the input."""
-    owners = {id(e.tensor): layer for layer in reversed(layers) for e in layer.entries.values()}
+    owners: dict[int, dict[str, Layer]] = {}
+    for layer in layers:
+        for entry in layer.entries.values():
+            owners.setdefault(id(entry.origin), {}).setdefault(entry.view, layer)
+    turn = {layer: n for n, layer in enumerate(layers)}
     derived: dict[Value, list[Layer]] = {}
 
     def weights_in(value: Value) -> list[Layer]:
-        owner = owners.get(id(value.tensor))
-        return [owner] if owner else derived.get(value, [])
+        parts = owners.get(id(value.tensor))
+        return list(parts.values()) if parts else derived.get(value, [])
 
     for call in calls:
         inputs = call.inputs
-        read = list(dict.fromkeys(layer for value in inputs for layer in weights_in(value)))
+        read = sorted(
+            {layer for value in inputs for layer in weights_in(value)}, key=turn.__getitem__
+        )
         flowing = [value for value in inputs if value in flow.sources]
         if not flowing:
             derived.update(dict.fromkeys(call.outputs, read))
             continue
         sources = _merged(call, flowing, flow.sources, bool(read))
-        for layer in read:
-            flow.uses.setdefault(layer, []).append(Use(call, flowing[0], sources, len(read) == 1))
-            sources = {layer: Route()}
+        for _, group in groupby(read, lambda layer: id(layer.main.origin)):
+            use, parts = Use(call, flowing[0], sources, len(read) == 1), list(group)
+            for layer in parts:  # The parts of one tensor run side by side.
+                flow.uses.setdefault(layer, []).append(use)
+            sources = dict.fromkeys(parts, Route())
         flow.sources.update(dict.fromkeys(call.outputs, sources))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from archdsl.runtime.weights.errors import Remedy, WeightsError
 from archdsl.runtime.weights.explicit import classifiers
 from archdsl.runtime.weights.extras import networks
-from archdsl.runtime.weights.layers import Layer, Misfit, inside, other_channels
+from archdsl.runtime.weights.layers import Adapter, Layer, Misfit, inside
 from archdsl.runtime.weights.matching import new_modules
 from archdsl.runtime.weights.names import place
 from archdsl.runtime.weights.order import Ambiguous
@@ -22,7 +22,9 @@ def explain_ambiguity(error: Ambiguous) -> WeightsError:
     )
 
 
-def explain_misfit(error: Misfit, ours: list[Layer], theirs: list[Layer]) -> WeightsError:
+def explain_misfit(
+    error: Misfit, ours: list[Layer], theirs: list[Layer], adapters: dict[Layer, Adapter]
+) -> WeightsError:
     heads = classifiers(ours)
     if new := new_modules(ours, theirs):
         missing = inside(ours, new[0])[0]
@@ -41,17 +43,14 @@ def explain_misfit(error: Misfit, ours: list[Layer], theirs: list[Layer]) -> Wei
         remedies.append(Remedy("if the model is the first part of that network", "backbone"))
     elif error.ours in heads:
         remedies.append(Remedy("for another number of classes", "new_head"))
-    if error.theirs and error.theirs.is_bare:
-        remedies.append(Remedy("if it is no weight", "ignore", error.theirs.name))
-    elif (
-        error.ours is ours[0]
-        and error.theirs
-        and other_channels(ours[0].main.tensor, error.theirs.main.tensor)
-    ):
+    layer, source = error.ours, error.theirs
+    if layer and source and layer in adapters and adapters[layer].takes(source.main.tensor):
         remedies += [
-            Remedy("to fit it to the model's input channels", "adapt"),
-            Remedy("to leave it as it is", "fresh", ours[0].name),
+            Remedy(adapters[layer].purpose, "adapt"),
+            Remedy("to leave it as it is", "fresh", layer.name),
         ]
+    elif source and source.is_bare:
+        remedies.append(Remedy("if it is no weight", "ignore", source.name))
     if not remedies and sorted(x.size for x in ours) == sorted(x.size for x in theirs):
         when = f"the layers are the same but in another order; {_LIVE}, or to pair them by name"
         return WeightsError(

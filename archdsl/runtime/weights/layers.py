@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 
@@ -28,15 +28,47 @@ _RENAMES = (
     (re.compile(r"(denselayer\d+\.(?:norm|conv))\.(?=\d)"), r"\1"),
     # Two lists that run in step: each norm belongs with the convolution of its number.
     (re.compile(r"\bbns\.(\d+)\."), r"convs.\1.bn."),
+    # nn.MultiheadAttention holds these tensors itself.
+    (re.compile(r"\b(in|[qkv])_proj_(weight|bias)$"), r"\1_proj.\2"),
 )
 
 
 class Entry(NamedTuple):
     key: str
     tensor: torch.Tensor
+    stored: torch.Tensor | None = None
+    """What the checkpoint holds under the key, if `tensor` is a view of that."""
+    view: str = ""
+    """Which view, in words."""
+
+    @property
+    def origin(self) -> torch.Tensor:
+        return self.tensor if self.stored is None else self.stored
+
+    @property
+    def title(self) -> str:
+        return f"`{self.key}`" + f" ({self.view})" * bool(self.view)
 
     def __str__(self) -> str:
-        return f"`{self.key}` ({show(tuple(self.tensor.shape)) or 'one number'})"
+        shape = show(tuple(self.tensor.shape)) or "one number"
+        return f"`{self.key}` ({self.view}{', ' * bool(self.view)}{shape})"
+
+
+class Adapter(Protocol):
+    """Fits a tensor that was made for another input to one of the model's."""
+
+    @property
+    def purpose(self) -> str:
+        """The start of a hint."""
+
+    @property
+    def keeps_outputs(self) -> bool:
+        """Whether the source can be run to the same result."""
+
+    def takes(self, given: torch.Tensor) -> bool:
+        """Whether the tensor needs fitting, and can be fitted."""
+
+    def fitted(self, given: torch.Tensor) -> torch.Tensor: ...
 
 
 @dataclass(eq=False)
@@ -47,10 +79,12 @@ class Layer:
     entries: dict[str, Entry]
     fresh: str | None = None
     """The name under which the caller asked for it to be left as it is."""
-    adapts: bool = False
-    """Whether it takes a convolution's weight for other input channels."""
+    adapter: Adapter | None = None
     scattered: bool = False
     """Whether another layer's tensors were saved among its own."""
+
+    def adapts(self, theirs: Layer) -> bool:
+        return self.adapter is not None and self.adapter.takes(theirs.main.tensor)
 
     @property
     def name(self) -> str:
@@ -64,18 +98,20 @@ class Layer:
     def size(self) -> Size:
         """Equal for layers that can fill one another."""
         counts = [e.tensor.numel() for role in ROLES[:-1] if (e := self.entries.get(role))]
-        if self.main.tensor.dim() in (2, 4):
-            counts.append(len(self.main.tensor))
+        weight = self.main.tensor
+        if weight.dim() > 1 and (len(counts) > 1 or not self.is_scale):
+            counts.append(len(weight) if len(counts) > 1 else trimmed(weight)[0])
         return tuple(counts)
 
     @property
     def is_bare(self) -> bool:
         """Whether it is a tensor with a name of its own, such as `gamma` or `class_weights`."""
-        return self.main.key.rpartition(".")[2] not in ROLES
+        name = self.main.key.rpartition(".")[2]
+        return name not in ROLES and self.path[-1:] == (name,)
 
     @property
     def is_scale(self) -> bool:
-        return list(self.entries) == ["weight"] and len(_squeezed(self.main.tensor)) <= 1
+        return list(self.entries) == ["weight"] and len(squeezed(self.main.tensor)) <= 1
 
     @property
     def kind(self) -> tuple[bool, bool]:
@@ -145,7 +181,7 @@ def module_names(layers: Iterable[Layer]) -> set[str]:
 def misfit(ours: Layer, theirs: Layer) -> str | None:
     """What keeps the checkpoint's layer from filling the model's, if anything."""
     a, b = ours.main.tensor, theirs.main.tensor
-    if not (_same_values(a, b) or (ours.adapts and other_channels(a, b))):
+    if not (_same_values(a, b) or ours.adapts(theirs)):
         return f"the checkpoint's {theirs.main} does not fit the model's {ours.main}"
     for role in ROLES[:-1]:
         wanted, given = ours.entries.get(role), theirs.entries.get(role)
@@ -179,10 +215,21 @@ def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether a reshape keeps the meaning, as from a convolution over a whole map to a linear."""
     if a.shape == b.shape:
         return True
-    if {a.dim(), b.dim()} == {2, 4}:
-        return len(a) == len(b) and a.numel() == b.numel()
-    return {a.dim(), b.dim()} == {1, 3} and _squeezed(a) == _squeezed(b)
+    if {a.dim(), b.dim()} == {2, 4} and len(a) == len(b) and a.numel() == b.numel():
+        return True
+    low, high = (a, b) if a.dim() < b.dim() else (b, a)
+    if low.dim() == high.dim():  # A kernel of 1×7 is not one of 7×1.
+        return low.dim() == 3 and len(trimmed(a)) == 1 and trimmed(a) == trimmed(b)
+    if low.dim() == 1 and high.dim() != 3 and len(high) > 1:  # A layer on one input is no scale.
+        return False
+    return trimmed(a) == trimmed(b)
 
 
-def _squeezed(tensor: torch.Tensor) -> list[int]:
+def squeezed(tensor: torch.Tensor) -> list[int]:
     return [size for size in tensor.shape if size != 1]
+
+
+def trimmed(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Its shape without the axes of 1 at either end."""
+    wide = [axis for axis, size in enumerate(tensor.shape) if size != 1]
+    return tuple(tensor.shape[wide[0] : wide[-1] + 1]) if wide else (1,)

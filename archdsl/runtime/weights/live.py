@@ -36,10 +36,14 @@ def fill_from_module(
     The graph decides. Where it cannot, as when a layer does not run, the state dict does.
     """
     arguments = _arguments(example)
-    our_inputs = _for_module(model, arguments)
-    our_flow = run(model, our_inputs, ours, "model")
-    their_inputs = _for_module(source, _with_channels_of(arguments, ours, theirs))
-    their_flow = run(source, their_inputs, theirs, "source")
+    if _is_resized(ours, theirs):  # The source computes something else, if it runs at all.
+        fill(model, pairs := by_state_dict())
+        return pairs, None
+    arguments = _with_varied_ids(arguments, model)
+    our_inputs, our_flow = _run_somehow(model, arguments, ours, "model")
+    _, their_flow = _run_somehow(
+        source, _with_channels_of(arguments, ours, theirs), theirs, "source"
+    )
     # A layer that `keys` put together is in the graph under the tensor that leads it.
     owners = {id(e.tensor): layer for layer in reversed(theirs) for e in layer.entries.values()}
 
@@ -71,6 +75,45 @@ def fill_from_module(
         except ArchError as error:
             errors.append(error)
     raise errors[0]
+
+
+def _is_resized(ours: list[Layer], theirs: list[Layer]) -> bool:
+    sizes = {layer.size for layer in theirs}
+    resizing = (x for x in ours if x.adapter and not x.adapter.keeps_outputs)
+    return any(x.size not in sizes and any(map(x.adapts, theirs)) for x in resizing)
+
+
+def _run_somehow(
+    module: nn.Module, arguments: Sequence[Any], layers: list[Layer], whose: str
+) -> tuple[Sequence[Any], Flow]:
+    """A number for each sample, such as a diffusion step, may have to be a row or a column."""
+    inputs = _for_module(module, arguments)
+
+    def other_way(x: Tensor) -> Tensor:
+        return x[:, None].float() if x.dim() == 1 else x[:, 0] if x.shape[1:] == (1,) else x
+
+    try:
+        return inputs, run(module, inputs, layers, whose)
+    except ArchError as error:
+        if all(other_way(x) is x for x in leaves(inputs, Tensor)):
+            raise
+        inputs = _for_module(module, substituted(tuple(arguments), Tensor, other_way))
+        try:
+            return inputs, run(module, inputs, layers, whose)
+        except ArchError:
+            raise error from error.__cause__
+
+
+def _with_varied_ids(arguments: Sequence[Any], model: nn.Module) -> Sequence[Any]:
+    """With one id throughout, all values are alike, and attention gives them whatever it scores."""
+    words = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
+    x = arguments[0]
+    if not (words and isinstance(x, Tensor) and x.dim() > 1 and x.numel()):
+        return arguments
+    if x.is_floating_point() or not (x.is_meta or x.min() == x.max()):
+        return arguments
+    generator = torch.Generator().manual_seed(0)
+    return (torch.randint(min(words), x.shape, generator=generator), *arguments[1:])
 
 
 def _check_rest(ours: list[Layer], theirs: Flow, used: list[Layer], backbone: bool) -> None:

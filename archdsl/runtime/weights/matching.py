@@ -24,12 +24,13 @@ def match(ours: list[Layer], theirs: list[Layer], backbone: bool) -> Pairs:
     own = without_extras(theirs, ours)
     try:
         return _match_network(ours, own, backbone)
-    except Misfit as error:
+    except Misfit as first:
+        error = first
         if len(own) < len(theirs) <= len(ours):  # What looked like an extra may be a layer.
             try:
                 return _match_network(ours, theirs, backbone)
-            except Misfit:
-                pass
+            except Misfit as other:
+                error = other
         if len(found := networks(own, ours, _HEAD_LAYERS)) > 1:
             raise several_networks([".".join(module.path) for module in found]) from None
         raise error from None

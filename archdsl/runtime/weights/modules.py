@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from itertools import combinations, pairwise
 
+from archdsl.runtime.weights.conventions import PARALLEL, rows_among
 from archdsl.runtime.weights.layers import COUNTER, ROLES, Layer, Path, Size
 from archdsl.runtime.weights.names import Place, place
 
@@ -57,6 +58,19 @@ def module_tree(layers: list[Layer]) -> Module:
             module = module.children[name]
         module.children[""] = Module("", layer.path, layer)
     return root
+
+
+def parallel_layers(layers: list[Layer]) -> Iterator[dict[Layer, str]]:
+    """Each group of layers that is named as a row of `PARALLEL`, in its order, with their jobs."""
+    for module in module_tree(layers).walk():
+        for row in PARALLEL if len(module.children) > 1 else ():
+            for names in rows_among(module.children, (row,)):
+                firsts = (module.children[name].layers()[0] for name in names)
+                yield {layer: job for layer, (job, *_) in zip(firsts, row, strict=True)}
+
+
+def jobs(layers: list[Layer]) -> dict[Layer, str]:
+    return {layer: job for group in parallel_layers(layers) for layer, job in group.items()}
 
 
 def by_number(members: list[Module]) -> list[Module]:

@@ -2,9 +2,9 @@
 
 Module names form a tree, and `rules` says what is known of the order of each one's children. Every
 order that the rules allow is tried against the model's shapes and the names that both sides use.
-Those that depart least from the file are kept. If several remain, two more facts apply: `bn1` is
-next to `conv1`, and the repeats of a block are built alike. Unless exactly one order is then left,
-the checkpoint is refused.
+Those that depart least from the file are kept. If several remain, three more facts apply: `bn1` is
+next to `conv1`, a transformer block begins and ends where the model's does, and the repeats of a
+block are built alike. Unless exactly one order is then left, the checkpoint is refused.
 """
 
 from __future__ import annotations
@@ -17,8 +17,15 @@ from typing import NamedTuple, TypeAlias
 from archdsl.diagnostics import ArchError
 from archdsl.runtime.weights.agreement import Agreement
 from archdsl.runtime.weights.layers import Layer, Misfit, Pairs, common_path, misfit
-from archdsl.runtime.weights.modules import Module, kept_its_order, module_tree, twin_lists
-from archdsl.runtime.weights.names import SHORTCUTS
+from archdsl.runtime.weights.modules import (
+    Module,
+    jobs,
+    kept_its_order,
+    module_tree,
+    parallel_layers,
+    twin_lists,
+)
+from archdsl.runtime.weights.names import SHORTCUTS, place, words
 from archdsl.runtime.weights.rules import Reading, Rules, Run
 
 _MOST_STATES = 500
@@ -27,8 +34,8 @@ _MOST_STATES = 500
 class Ambiguous(ArchError):
     def __init__(self, ours: Layer, first: Layer, second: Layer) -> None:
         self.message = (
-            f"the model's {ours.main} could be the checkpoint's `{first.main.key}` "
-            f"or `{second.main.key}`"
+            f"the model's {ours.main} could be the checkpoint's {first.main.title} "
+            f"or {second.main.title}"
         )
         super().__init__(self.message)
         self.ours, self.first = ours, first
@@ -53,7 +60,8 @@ def align(ours: list[Layer], theirs: list[Layer], open_end: bool) -> Pairs:
 
     With `open_end`, the checkpoint may go on after the model ends.
     """
-    root = module_tree(theirs)
+    root, parallel = module_tree(theirs), list(parallel_layers(theirs))
+    ours = _by_jobs(ours) if parallel else ours
     rules = Rules(Agreement(ours, theirs), kept_its_order(theirs))
     search = _Search(root, ours, open_end, rules)
     if not rules.in_order and not search.settled:
@@ -61,6 +69,9 @@ def align(ours: list[Layer], theirs: list[Layer], open_end: bool) -> Pairs:
         paired = _Search(root, ours, open_end, replace(rules, paired=True))
         if not search.found or search.is_narrowed_by(paired):
             search = paired
+    if len(search.found) > 1 and parallel:
+        whole = _Search(root, ours, open_end, replace(search.rules, whole_blocks=True))
+        search = whole if search.is_narrowed_by(whole) else search
     if len(search.found) > 1:
         alike = _Search(root, ours, open_end, replace(search.rules, fixed=search.forced_orders()))
         search = alike if search.is_narrowed_by(alike) else search
@@ -73,6 +84,7 @@ def align(ours: list[Layer], theirs: list[Layer], open_end: bool) -> Pairs:
         raise Misfit.missing(ours[len(layers)])
     pairs = dict(zip(ours, layers, strict=True))
     _check_lists(root, pairs)
+    _check_gates(parallel, pairs)
     return pairs
 
 
@@ -102,6 +114,33 @@ def _check_lists(root: Module, pairs: Pairs) -> None:
             raise Ambiguous.between(ours, chosen, in_step)
 
 
+def _by_jobs(ours: list[Layer]) -> list[Layer]:
+    """With each query before its key and its value, however the spec lists them."""
+    position = {layer: n for n, layer in enumerate(ours)}
+    ordered = list(ours)
+    for group in parallel_layers(ours):
+        for n, layer in zip(sorted(position[x] for x in group), group, strict=True):
+            ordered[n] = layer
+    return ordered
+
+
+def _check_gates(parallel: list[dict[Layer, str]], pairs: Pairs) -> None:
+    """A gated MLP is written with either factor first, so the model must say which is the gate."""
+    filling = {source: layer for layer, source in pairs.items() if not layer.fresh}
+    for gate, up in (group for group in parallel if "gate" in group.values()):
+        if gate in filling and up in filling and gate.size == up.size and gate.kind[1]:
+            a, b = (words(filling[layer].name) for layer in (gate, up))
+            if "gate" not in a - b and "up" not in b - a:
+                raise Ambiguous(filling[gate], gate, up)
+
+
+def _spans(ours: list[Layer]) -> set[tuple[int, int]]:
+    """Where each of the model's numbered modules starts and ends."""
+    position = {layer: n for n, layer in enumerate(ours)}
+    numbered = (module.layers() for module in module_tree(ours).walk() if place(module.name))
+    return {(position[layers[0]], position[layers[-1]] + 1) for layers in numbered}
+
+
 def _best(orders: list[_Order]) -> list[_Order]:
     """Up to two different orders, of those that depart least."""
     if len(orders) < 2:
@@ -126,6 +165,8 @@ class _Search:
         self._known: dict[tuple[Module, int], list[_Order]] = {}
         self._misfits: list[tuple[tuple[int, ...], Misfit]] = []
         """Each with its position, and how much the two layers have in common."""
+        self._spans = _spans(ours) if rules.whole_blocks else set()
+        self._attending = jobs(root.layers()).keys() if rules.whole_blocks else set()
         self.found = self._orders(root, 0)
 
     @property
@@ -158,9 +199,19 @@ class _Search:
             if layer := module.leaf:
                 found = [_Order((layer,))] * self._fits(layer, start)
             else:
-                found = self._by_tiers(module, start)
+                found = [] if self._straddles(module, start) else self._by_tiers(module, start)
             self._known[module, start] = found
         return self._known[module, start]
+
+    def _straddles(self, module: Module, start: int) -> bool:
+        """Norms before attention and the MLP, or after them, differ in nothing else."""
+        if not (self._spans and place(module.name)):
+            return False
+        layers = module.layers()
+        end = start + len(layers)
+        return not self._attending.isdisjoint(layers) and any(
+            a < start < b < end or start < a < end < b for a, b in self._spans
+        )
 
     def _by_tiers(self, module: Module, start: int) -> list[_Order]:
         if module not in self._tiers:

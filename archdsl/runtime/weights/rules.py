@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from archdsl.runtime.weights.agreement import Agreement
+from archdsl.runtime.weights.conventions import RUNNING_ORDER, rows_among
 from archdsl.runtime.weights.modules import Module, by_number
 from archdsl.runtime.weights.names import SHORTCUTS, place
 
@@ -37,26 +38,36 @@ class Rules:
     """Whether the file lists its layers as their module did."""
     paired: bool = False
     """Whether `bn1` must be next to `conv1`."""
+    whole_blocks: bool = False
+    """Whether a numbered module with attention must not straddle one of the model's."""
     fixed: Mapping[object, tuple[str, ...]] = field(default_factory=dict)
     """The order of the children, for modules of these patterns."""
 
     def tiers(self, module: Module) -> list[list[Reading]]:
-        saved = (Run(tuple(module.children.values())),)
         if len(module.children) == 1:
-            return [[saved]]
+            return [[(Run(tuple(module.children.values())),)]]
+        module = _in_running_order(module)
+        saved = (Run(tuple(module.children.values())),)
         if self.fixed and (names := self.fixed.get(module.pattern())):
             return [[(Run(tuple(module.children[name] for name in names)),)]]
         if not self.in_order:
             module = _in_pairs(module, adjacent=False) if self.paired else module
-            return [[self._by_series(module)], [self._with_lists_opened(module)]]
+            return [[reading] for reading in self._without_the_file(module)]
         if isinstance(module, _Pair) or _is_layer_and_norm(module):
             return [[saved]]
         pairs = _in_pairs(module, adjacent=True)
-        tiers = [saved, _side_parts_free(module), self._by_series(pairs)]
-        tiers.append(self._with_lists_opened(pairs))
+        tiers = [saved, _side_parts_free(module), *self._without_the_file(pairs)]
         if self._numbers_contradict(module):
             return [tiers[:3], tiers[3:]]
         return [[reading] for reading in tiers]
+
+    def _without_the_file(self, module: Module) -> list[Reading]:
+        """In the last, lists may run backwards and the libraries' order does not hold."""
+        return [
+            self._by_series(module),
+            self._with_lists_opened(module),
+            self._with_lists_opened(module, free=True),
+        ]
 
     def _numbers_contradict(self, module: Module) -> bool:
         """Whether the file and the numbers give two orders, with reason to believe either."""
@@ -68,24 +79,40 @@ class Rules:
                 return True
         return False
 
-    def _by_series(self, module: Module) -> Reading:
+    def _by_series(self, module: Module, free: bool = False) -> Reading:
         """`conv1` comes before `conv2`, but `up1` may come before or after `up2`."""
         numbered = [
             Run(tuple(by_number(members)), not self.agreement.rises(name, members, module))
             for name, members in module.series().items()
         ]
-        named = [Run((child,)) for child in module.children.values() if not place(child.name)]
-        return (*numbered, *named)
+        rows = [] if free else rows_among(module.children, RUNNING_ORDER)
+        listed = {name for row in rows for name in row}
+        rows += [[name] for name in module.children if not place(name) and name not in listed]
+        return (*numbered, *(Run(tuple(module.children[name] for name in row)) for row in rows))
 
-    def _with_lists_opened(self, module: Module) -> Reading:
+    def _with_lists_opened(self, module: Module, free: bool = False) -> Reading:
         """Lists may run in step, as when one holds each level's boxes and another its classes."""
-        lists = [child for child in module.children.values() if child.is_list]
-        if module.is_list or len(lists) < 2:
-            return self._by_series(module)
+        lists = {name: child for name, child in module.children.items() if child.is_list}
+        if module.is_list or not lists:
+            return self._by_series(module, free)
         rest = Module(module.name, module.path)
-        rest.children = {name: c for name, c in module.children.items() if not c.is_list}
-        opened = [Run(tuple(by_number(list(child.children.values())))) for child in lists]
-        return (*self._by_series(rest), *opened)
+        rest.children = {name: c for name, c in module.children.items() if name not in lists}
+        opened = [Run(tuple(by_number(list(c.children.values()))), free) for c in lists.values()]
+        return (*self._by_series(rest, free), *opened)
+
+
+def _in_running_order(module: Module) -> Module:
+    """The module with `k_proj`, `v_proj` and `q_proj` or the like put in order, in their places."""
+    rows = rows_among(module.children, RUNNING_ORDER)
+    if not rows:
+        return module
+    names = list(module.children)
+    for row in rows:
+        for position, name in zip(sorted(map(names.index, row)), row, strict=True):
+            names[position] = name
+    ordered = Module(module.name, module.path)
+    ordered.children = {name: module.children[name] for name in names}
+    return ordered
 
 
 def _side_parts_free(module: Module) -> Reading:
