@@ -26,9 +26,10 @@ INTRODUCTION = """\
 
 `python docs/make_layers.py` writes this page from the code.
 
-Shapes leave out the batch: a map is channels × rows × columns, capsules are count × size, and a
-vector has one side. A kernel, stride, padding, dilation, scale or size takes one number or
-`[rows, columns]`. [The language](language.md) describes `residual`, `identity` and `none`.
+Shapes leave out the batch: a map is its channels and then one to three sides, and capsules are
+count × size. A kernel, stride, padding, dilation, scale or size takes one number, or a list with
+one for each side. [The language](language.md) describes `residual`, `identity` and `none`, and
+[Tensors](tensors.md) the operators.
 """
 
 

@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator
 from functools import cache
 from itertools import islice
 
+from archdsl.analysis.pooled import Callers, is_pooled
 from archdsl.diagnostics import Diagnostic, Note, Span
 from archdsl.ir.graph import Block, Graph, Node
 from archdsl.ir.op import Op
@@ -19,7 +20,7 @@ def graph_warnings(graph: Graph, draft: Block) -> Iterator[Diagnostic]:
     doubled = _DoubledNorms()
 
     def visit(
-        kept: Block, whole: Block, is_whole: bool, trace: tuple[Note, ...]
+        kept: Block, whole: Block, is_whole: bool, trace: tuple[Note, ...], callers: Callers
     ) -> Iterator[Diagnostic]:
         seen.add(kept)
         dead = _dead_ends(kept, whole) if is_whole and kept is not whole else ()
@@ -28,7 +29,7 @@ def graph_warnings(graph: Graph, draft: Block) -> Iterator[Diagnostic]:
             *_repeats(kept),
             *_self_sums(kept),
             *doubled.within(kept),
-            *_of_layers(kept),
+            *_of_layers(kept, callers),
         ):
             yield warning._replace(trace=trace)
         drafts = {node.name: node for node in whole.nodes}
@@ -41,11 +42,10 @@ def graph_warnings(graph: Graph, draft: Block) -> Iterator[Diagnostic]:
                     f"in `{node.name}`" if node.role == "label" else f"in the block `{inner.name}`"
                 )
                 shown = node.role == "label" or inner.kind == "block"
-                yield from visit(
-                    inner, before.target, used, (*trace, *[Note(place, node.span)] * shown)
-                )
+                notes = (*trace, *[Note(place, node.span)] * shown)
+                yield from visit(inner, before.target, used, notes, (*callers, (kept, node)))
 
-    return visit(graph.root, draft, True, ())
+    return visit(graph.root, draft, True, (), ())
 
 
 def _warning(message: str, span: Span, hint: str, *notes: Note) -> Diagnostic:
@@ -154,8 +154,9 @@ class _DoubledNorms:
         return tensor
 
 
-def _of_layers(block: Block) -> Iterator[Diagnostic]:
+def _of_layers(block: Block, callers: Callers) -> Iterator[Diagnostic]:
     for node in block.nodes:
-        op = node.target
-        if isinstance(op, Op) and (found := op.warning(block.shapes[node.inputs[0]])):
+        op, tensor = node.target, node.inputs[0] if node.inputs else 0
+        found = op.warning(block.shapes[tensor]) if isinstance(op, Op) else None
+        if found and not is_pooled(callers, block, tensor):
             yield _warning(found[0], node.span, found[1])

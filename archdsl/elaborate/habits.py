@@ -33,6 +33,7 @@ _NAMES = {
     "reshape": "view",
     "zero_pad": "ZeroPad2d ZeroPadding2D",
 }
+_PADS = {"reflectionpad": "reflect", "replicationpad": "replicate", "circularpad": "circular"}
 _ARGUMENTS = {
     "width": "out_channels filters channels planes",
     "features": "out_features units width",
@@ -57,6 +58,7 @@ _ADVICE = {
     "inchannels": "input channels are never written; they are worked out",
     "inplace": "the compiler works in place wherever that is safe",
     "channels": 'write `input.channels` for their number, or "channels" in quotes for the axis',
+    "wrap": "padding that wraps around is `circular`",
     "activation": "an activation is a step of its own: `-> relu`",
 }
 _ADVICE |= dict.fromkeys(("torch", "f", "keras", "layers", "tf"), _ADVICE["nn"])
@@ -66,9 +68,24 @@ _ADVICE |= dict.fromkeys(("infeatures", "numfeatures"), _ADVICE["inchannels"])
 def name_hint(name: str, known: Collection[str]) -> str | None:
     if name == "Dense":
         return "a fully connected layer is `linear`; `dense` is the DenseNet connection"
-    return (
-        _hint(name, known, _NAMES) if name not in ("True", "False") else f"write `{name.lower()}`"
-    )
+    if name in ("True", "False"):
+        return f"write `{name.lower()}`"
+    if ranked := re.fullmatch(r"(.+?)([123])d", _folded(name)):
+        return _ranked_hint(ranked[1], int(ranked[2]), known) or _hint(name, known, _NAMES)
+    return _hint(name, known, _NAMES)
+
+
+def _ranked_hint(stem: str, sides: int, known: Collection[str]) -> str | None:
+    """For a name such as `conv1d`."""
+    if stem in _PADS:
+        form: str | None = f"pad(1, mode = {_PADS[stem]})"
+    else:
+        theirs = (ours for ours, names in _NAMES.items() if f"{stem}2d" in _folded(names).split())
+        form = next((name for name in sorted(known) if _folded(name) == stem), next(theirs, None))
+    if not form or sides == 2:
+        return form and f"write `{form}`"
+    example = "12x5000" if sides == 1 else "1x64x96x96"
+    return f"write `{form}`; it is {sides}-D wherever its input is, as after `input {example}`"
 
 
 def argument_hint(name: str, known: Collection[str]) -> str | None:

@@ -123,6 +123,8 @@ def native(function: Native, values: Sequence[Value], defaults: Defaults, span: 
         return Bound(layer, {layer.parameters[0]: values[0]}, defaults)
     if len(values) == 1 and type(values[0]) is tuple and layer.parameters:
         values = values[0]
+        if len(values) == 1 and is_tensor(values[0]):
+            return values[0]
     if not any(map(is_tensor, values)):
         return None
     if not layer.parameters:

@@ -246,7 +246,10 @@ class Op(_Frozen):
         return self.values
 
     def warning(self, shape: Shape) -> tuple[str, str] | None:
-        """A message and a hint, if its use on this first input is almost surely a mistake."""
+        """A message and a hint, if its use on this first input is almost surely a mistake.
+
+        It is not shown where that input is a map that was pooled to one position.
+        """
         return None
 
     def is_depthwise(self, *inputs: Shape) -> bool:

@@ -89,12 +89,11 @@ def draw_of(init: str) -> tuple[str, float] | None:
     return (match[1], float(match[2])) if (match := _DRAW.fullmatch(init)) else None
 
 
-_PADDINGS, _MODES, _INITS = (
-    ("same", "valid"),
-    ("nearest", "bilinear"),
-    ("he", "he_fan_in", "pytorch"),
-)
-WORDS = (*_PADDINGS, *_MODES, *_INITS)
+_PADDINGS = ("same", "same_tf", "valid")
+_FILLS = ("zeros", "reflect", "replicate", "circular")
+_MODES = ("nearest", "bilinear")
+_INITS = ("he", "he_fan_in", "pytorch")
+WORDS = (*_PADDINGS, *_FILLS, *_MODES, *_INITS)
 """Names that stand for themselves, as in `padding = same`."""
 
 SHAPE = Kind("a shape of one to four whole numbers, such as 3x32x32", tuple, most=4, ge=1)
@@ -111,16 +110,23 @@ Rate: TypeAlias = Annotated[float, Kind("a number of at least 0 and below 1", fl
 WrittenShape: TypeAlias = Annotated[tuple[int, ...], SHAPE]
 PerSide: TypeAlias = Annotated[
     tuple[int, ...],
-    Kind("a whole number of at least 1, or `[rows, columns]`", tuple, per_side=True, ge=1),
+    Kind("a whole number of at least 1, or one for each side", tuple, per_side=True, ge=1),
 ]
 Margin: TypeAlias = Annotated[
     tuple[int, ...],
-    Kind("a whole number of at least 0, or `[rows, columns]`", tuple, per_side=True, ge=0),
+    Kind("a whole number of at least 0, or one for each side", tuple, per_side=True, ge=0),
 ]
 Padding: TypeAlias = Annotated[
-    tuple[int, ...] | Literal["same", "valid"],
-    Kind("`same`, `valid`, a whole number or `[rows, columns]`", tuple, _PADDINGS, True, ge=0),
+    tuple[int, ...] | Literal["same", "same_tf", "valid"],
+    Kind(
+        "`same`, `same_tf`, `valid`, a whole number or one for each side",
+        tuple,
+        _PADDINGS,
+        True,
+        ge=0,
+    ),
 ]
+Fill: TypeAlias = Annotated[str, Kind("`zeros`, `reflect`, `replicate` or `circular`", str, _FILLS)]
 Interpolation: TypeAlias = Annotated[str, Kind("`nearest` or `bilinear`", str, _MODES)]
 Init: TypeAlias = Annotated[
     str | float,

@@ -16,6 +16,8 @@ Term: TypeAlias = tuple[Group, ...]
 ELLIPSIS = "..."
 _PIECE = re.compile(r"\.\.\.|…|\w+|\S")
 _LONGEST = 400
+_BATCH_NAMES = [((name,),) for name in ("b", "B", "batch")]
+"""A term that starts with one of these is not taken to leave the batch out."""
 
 
 @lru_cache(maxsize=256)
@@ -79,7 +81,8 @@ def resolved(pattern: str, shapes: Sequence[Shape]) -> tuple[list[Term], Term]:
             if hidden and own != hidden:
                 raise Fault("`...` stands for more axes in one tensor than in another")
             hidden, term = own, _expanded(term, own)
-        if len(term) not in (len(shape), len(shape) + 1):
+        named_batch = term[:1] in _BATCH_NAMES
+        if len(term) != len(shape) + 1 and (named_batch or len(term) != len(shape)):
             axes = ("b c", "b c n", "b c h w", "b c d h w", "")[min(len(shape), 5) - 1]
             raise Fault(
                 f"`{spelled(term)}` has {len(term)} axes, but {show(shape)} has {len(shape) + 1} "

@@ -65,7 +65,12 @@ _FUNCTIONS = {
     "`range(n)` starts at 0.",
 }
 _WORDS = {
-    "same": "As `padding`: enough to keep the rows and columns at stride 1.",
+    "same": "As `padding`: enough to keep every side at stride 1, and as much at any stride.",
+    "same_tf": "As `padding`: no more than ceil(side / stride) positions need, as in TensorFlow.",
+    "zeros": "As `padding_mode` or `mode`: pads with zeros.",
+    "reflect": "As `padding_mode` or `mode`: mirrors the map about its edge.",
+    "replicate": "As `padding_mode` or `mode`: repeats the edge of the map.",
+    "circular": "As `padding_mode` or `mode`: wraps around to the other end of the map.",
     "valid": "As `padding`: none.",
     "nearest": "As `mode`: each new pixel copies the nearest one.",
     "bilinear": "As `mode`: each new pixel mixes its four neighbours.",

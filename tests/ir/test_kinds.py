@@ -27,6 +27,7 @@ def op(name, **options):
 
 def random_op(name, sides, rng):
     candidates = [1, 2, 2, 3, 4, 8, 0, 0.25, True, False, "same", "valid", "nearest", "bilinear"]
+    candidates += ["same_tf", "zeros", "reflect", "replicate", "circular"]
     candidates += [tuple(rng.randint(1, 3) for _ in range(sides)) for _ in range(4)]
     options = {
         key: rng.choice([c for c in candidates if option.kind.convert(c) is not None])
@@ -62,11 +63,7 @@ def random_graphs(name, sides, count):
 def test_shape_costs_and_memory_agree_with_torch(name, sides):
     for layer, graph in random_graphs(name, sides, 6 if len(OPS[name].options) > 3 else 2):
         model, shape = build(graph, plain=True), graph.input_shapes[0]
-        try:
-            output, params, macs = measure(model, torch.randn(2, *shape))
-        except RuntimeError as error:  # Torch's 3-D average refuses a window that needs padding.
-            assert "smaller than kernel size" in str(error)
-            continue
+        output, params, macs = measure(model, torch.randn(2, *shape))
         assert (shapes(output), params, macs) == (
             graph.output_shapes[0],
             graph.root.params,

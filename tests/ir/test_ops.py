@@ -23,6 +23,7 @@ PATTERNED = ["rearrange", "einsum"]  # test_patterns.py draws those.
 CANDIDATES = [
     *(1, 2, 2, 3, 4, 8, 0, 0.25, True, False, (1, 2), (3, 2), (2, 12), (24,)),
     *("same", "valid", "nearest", "bilinear", "he", "he_fan_in", "pytorch"),
+    *("same_tf", "zeros", "reflect", "replicate", "circular"),
     *("normal(0.5)", "truncated_normal(0.5)"),
 ]
 

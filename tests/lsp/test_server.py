@@ -294,7 +294,7 @@ async def test_shapes_stay_above_an_error(edit, slip):
         ("2 ‸x", ["first block only"]),
         ("inp‸ut 3x", ["without the batch"]),
         ("stem.cha‸nnels", ["The tensor's channels"]),
-        ("1, str‸ide = stride", ["stride = 1", "`[rows, columns]`"]),
+        ("1, str‸ide = stride", ["stride = 1", "one for each side"]),
         ("drop‸out(dropout)", ["In training"]),
         ("dropout(drop‸out)", ["dropout = 0.1"]),
     ],

@@ -21,6 +21,7 @@ _IMPORTS = (
         "math": "import math",
         "OrderedDict": "from collections import OrderedDict",
         "Fraction": "from fractions import Fraction",
+        "Any": "from typing import Any",
     },
     {"torch": "import torch", "F": "import torch.nn.functional as F", "nn": "from torch import nn"},
 )

@@ -177,7 +177,7 @@ class _Uses:
             if type(entry) is Applied:
                 for name, written in entry.options:
                     value, kind = vars(entry.op)[name], entry.op.options[name].kind
-                    least = kind.bounds["ge"] if type(value) in (int, tuple) else None
+                    least = kind.bounds.get("ge") if type(value) in (int, tuple) else None
                     for operand in written if type(written) is tuple else (written,):
                         self.use(operand, least)  # type: ignore[arg-type]
             elif type(entry) is Called:

@@ -11,8 +11,14 @@ from archdsl.ir.shapes import Map, MisalignedFault, Shape, is_unit, show
 from archdsl.ir.sizes import larger, may_differ, now, surely
 
 
-def _mismatch(message: str, hint: str, inputs: tuple[Shape, ...]) -> Fault:
+def _mismatch(message: str, hint: str, inputs: tuple[Shape, ...], sign: str = "") -> Fault:
+    """`sign` is the operator that does the same, and broadcasts."""
     notes = [Note(f"branch {i} gives {show(shape)}") for i, shape in enumerate(inputs, 1)]
+    small, *_, full = sorted(inputs, key=lambda shape: shape.size)
+    one_position = prod(small.positions) == 1 and max(full.positions, default=0) > 2
+    if sign and one_position and small.channels == full.channels:
+        hint = f"write `a {sign} b`, which repeats the smaller branch at every position"
+        return Fault(message, hint, notes=notes)
     if all(shape.sides for shape in inputs) and len({shape.sides for shape in inputs}) > 1:
         return MisalignedFault(message, "check each branch's strides and padding", notes=notes)
     return Fault(message, hint, notes=notes)
@@ -53,7 +59,7 @@ class Add(Op):
     def infer(self, *inputs: Shape) -> Shape:
         if not _aligned(inputs) or any(s.channels != inputs[0].channels for s in inputs[1:]):
             hint = "a 1×1 `conv` or `pad_channels` changes a branch's channels"
-            raise _mismatch("`add` needs branches of one shape", hint, inputs)
+            raise _mismatch("`add` needs branches of one shape", hint, inputs, "+")
         return inputs[0]
 
     def function(self, *inputs: Shape) -> Code:
@@ -120,7 +126,7 @@ class Mul(Op):
         if not fits:
             message = "`mul` needs branches of one shape, or a map and its gate"
             hint = f"a gate for {show(full)} is {show([full.channels, *[1] * len(full.positions)])}"
-            fault = _mismatch(message, hint, inputs)
+            fault = _mismatch(message, hint, inputs, "*")
             if any(shape.sides and is_unit(shape.sides) for shape in inputs):
                 raise Fault(message, hint, notes=fault.notes)
             raise fault

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from fractions import Fraction
 from math import ceil, floor
+from operator import lt
 from typing import ClassVar, Self
 
 from archdsl.diagnostics import Fault
@@ -11,7 +12,17 @@ from archdsl.ir.op import Op, Saves, TorchArguments, same_as
 from archdsl.ir.ops.windows import Sides, Sliding
 from archdsl.ir.options import Flag, Padding, PerSide
 from archdsl.ir.reach import Reach, Reads, scaled
-from archdsl.ir.shapes import Map, Shape, Tokens, Vector, folded, is_unit, show, show_folded
+from archdsl.ir.shapes import (
+    Map,
+    Shape,
+    Tokens,
+    VanishedFault,
+    Vector,
+    folded,
+    is_unit,
+    show,
+    show_folded,
+)
 from archdsl.ir.sizes import surely
 
 _INDEX = 2
@@ -42,12 +53,22 @@ class _Pool(Sliding):
         return self.stride, self.padding
 
     def infer(self, *inputs: Shape) -> Shape:
-        if any(z % 2 or z > k for z, k in zip(self.zeros(), self.kernel, strict=True)):
+        if any(z > k for z, k in zip(self.zeros(), self.kernel, strict=True)):
             raise Fault(
-                f"`{self.name}` pads evenly, by at most half its {show(self.kernel)} kernel",
-                "use less padding, or put `zero_pad` before it",
+                f"`{self.name}` pads by at most half its {show(self.kernel)} kernel",
+                "use less padding, or put `pad` before it",
             )
-        return Map.of(inputs[0].channels, self.slide(inputs[0], self.ceil))
+        return Map.of(inputs[0].channels, self.slide(inputs[0], self._rounds_up()))
+
+    def _rounds_up(self) -> bool:
+        """Uneven padding leaves no window partial."""
+        return False if self.is_uneven() else self.ceil
+
+    def saves(self, *inputs: Shape) -> Saves:
+        return "nothing" if self.is_uneven() else "input"
+
+    def scratch(self, *inputs: Shape) -> int:
+        return self.padded_size(inputs[0]) * self.is_uneven()
 
     def caption(self) -> str:
         stride = f", /{show_folded(self.stride)}" * (not is_unit(self.stride))
@@ -55,18 +76,25 @@ class _Pool(Sliding):
 
     def _built(self, kind: str, *arguments: Code) -> Code:
         tiles = all(surely(s == k) for s, k in zip(self.stride, self.kernel, strict=True))
-        return call(
+        zeros = (0,) if self.is_uneven() else self.zeros()
+        pool = call(
             f"nn.{kind}Pool{len(self.kernel)}d",
             Constant("kernel_size", folded(self.kernel)),
             option("stride", None if tiles else folded(self.stride)),
-            option("padding", folded(tuple([zeros // 2 for zeros in self.zeros()])), 0),
-            option("ceil_mode", self.ceil, False),
+            option("padding", folded(tuple([z // 2 for z in zeros])), 0),
+            option("ceil_mode", self._rounds_up(), False),
             *arguments,
         )
+        if not self.is_uneven():
+            return pool
+        return call("SamePool", pool, option("tensorflow", self.follows_size(), False))
 
 
 class MaxPool(_Pool):
-    """The largest value in each window. With `ceil`, a last partial window counts."""
+    """The largest value in each window. With `ceil`, a last partial window counts.
+
+    `padding` is as for `conv`.
+    """
 
     name = "max_pool"
     torch_calls = "max_pool1d max_pool2d max_pool3d"
@@ -78,7 +106,7 @@ class MaxPool(_Pool):
         return None if is_dilated or given.get("return_indices") else cls.of(cls._window_of(given))
 
     def scratch(self, *inputs: Shape) -> int:
-        return _INDEX * self.infer(*inputs).size
+        return super().scratch(*inputs) + _INDEX * self.infer(*inputs).size
 
     def module(self, *inputs: Shape) -> Code:
         return self._built("Max")
@@ -99,6 +127,16 @@ class AvgPool(_Pool):
     def from_torch(cls, given: TorchArguments) -> Self | None:
         counted = {"count_padding": given.get("count_include_pad", True)}
         return None if "divisor_override" in given else cls.of(cls._window_of(given) | counted)
+
+    def infer(self, *inputs: Shape) -> Shape:
+        result, sides = super().infer(*inputs), inputs[0].sides
+        if len(sides) == 3 and not self.is_uneven() and any(map(lt, sides, self.kernel)):
+            raise VanishedFault(
+                f"`{self.name}` gets {show(inputs[0])}, but in 3-D PyTorch needs every side "
+                f"to hold the {show(self.kernel)} kernel",
+                "use a larger input, or fewer strides along the short side",
+            )
+        return result
 
     def module(self, *inputs: Shape) -> Code:
         return self._built("Avg", option("count_include_pad", self.count_padding, True))
@@ -180,7 +218,7 @@ class AdaptiveMaxPool(AdaptiveAvgPool):
 
 
 class Subsample(Sliding):
-    """Keeps every `stride`-th row and column, starting with the first."""
+    """Keeps every `stride`-th position along each side, starting with the first."""
 
     name = "subsample"
     category = "pool"

@@ -8,12 +8,18 @@ from typing import ClassVar
 from archdsl.diagnostics import Fault
 from archdsl.ir.code import Code, Constant, Operand, Text, X, call, option
 from archdsl.ir.op import Category, Op, Saves, same_as
-from archdsl.ir.ops.windows import require_groups
-from archdsl.ir.options import Count, Flag, Interpolation, Margin, PerSide
+from archdsl.ir.ops.windows import require_groups, require_margins
+from archdsl.ir.options import Count, Fill, Flag, Interpolation, Margin, PerSide
 from archdsl.ir.reach import Reach, Reads, scaled, sliding
 from archdsl.ir.shapes import Map, MisalignedFault, Shape, Stride, folded, ratio, show, show_folded
 
 _HALF = Fraction(1, 2)
+_TORCH_PADS = {
+    "zeros": "Zero",
+    "reflect": "Reflection",
+    "replicate": "Replication",
+    "circular": "Circular",
+}
 
 
 class _Resizing(Op):
@@ -38,7 +44,7 @@ def _torch_mode(mode: str, shape: Shape) -> Code:
 
 
 class Upsample(_Resizing):
-    """Enlarges a map `scale` times."""
+    """Enlarges a map `scale` times. `bilinear` is linear along each side, however many."""
 
     name = "upsample"
 
@@ -83,7 +89,7 @@ class _Like(_Resizing):
 
 
 class Resize(_Like):
-    """Resizes a map to the rows and columns of the label `like`, at any input size."""
+    """Resizes a map to the sides of the label `like`, at any input size."""
 
     name = "resize"
 
@@ -101,7 +107,7 @@ class Resize(_Like):
 
 
 class Crop(_Like):
-    """Cuts the centre of a map down to the rows and columns of the label `like`."""
+    """Cuts the centre of a map down to the sides of the label `like`."""
 
     name = "crop"
     keeps = "view"
@@ -139,10 +145,39 @@ class ZeroPad(_Resizing):
     def reads(self, inputs: Sequence[Shape]) -> Reads:
         return tuple([sliding(-zeros, 1, 1) for zeros in self.before])
 
-    def module(self, *inputs: Shape) -> Code:
+    def _built(self, kind: str) -> Code:
         ends = zip(self.before[::-1], self.after[::-1], strict=True)
         edges = tuple([zeros for both in ends for zeros in both])
-        return call(f"nn.ZeroPad{len(self.before)}d", Constant("padding", edges))
+        return call(f"nn.{kind}Pad{len(self.before)}d", Constant("padding", folded(edges)))
+
+    def module(self, *inputs: Shape) -> Code:
+        return self._built("Zero")
+
+
+class Pad(ZeroPad):
+    """As `zero_pad`, with any `mode` of filling the margin.
+
+    `reflect` mirrors the map about its edge, `replicate` repeats the edge, and `circular` wraps
+    around to the other end.
+    """
+
+    name = "pad"
+
+    mode: Fill = "zeros"
+
+    def infer(self, *inputs: Shape) -> Shape:
+        for margins in (self.before, self.after):
+            require_margins(self.name, self.mode, inputs[0], margins)
+        return super().infer(*inputs)
+
+    def saves(self, *inputs: Shape) -> Saves:
+        return "input" if self.mode in ("reflect", "replicate") else "nothing"
+
+    def caption(self) -> str:
+        return "zero pad" if self.mode == "zeros" else f"{self.mode} pad"
+
+    def module(self, *inputs: Shape) -> Code:
+        return self._built(_TORCH_PADS[self.mode])
 
 
 class _Shuffle(_Resizing):

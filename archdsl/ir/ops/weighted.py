@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 from math import prod
-from typing import Self
+from typing import Any, Self
 
 from archdsl.diagnostics import Fault
 from archdsl.ir.code import Code, Constant, call, option
 from archdsl.ir.op import Op, Saves, TorchArguments, WeightShapes
-from archdsl.ir.ops.windows import Sides, Sliding, leave_groups_to_torch
-from archdsl.ir.options import Count, Flag, Init, Margin, Padding, PerSide, draw_of
+from archdsl.ir.ops.windows import Sides, Sliding, leave_groups_to_torch, require_margins
+from archdsl.ir.options import Count, Fill, Flag, Init, Margin, Padding, PerSide, draw_of
 from archdsl.ir.reach import Reads, sampled
 from archdsl.ir.shapes import (
     Map,
@@ -24,6 +24,7 @@ from archdsl.ir.shapes import (
     show,
     show_folded,
 )
+from archdsl.ir.sizes import surely
 
 
 def _initialised(layer: Code, init: Init) -> Code:
@@ -47,8 +48,9 @@ def _with_bias(weight: tuple[int, ...], width: int, bias: bool) -> WeightShapes:
 class Conv(Sliding):
     """A convolution to `width` channels.
 
-    `same` pads dilation·(kernel − 1)/2 on each side, at any stride. With an even kernel it puts
-    the odd zero at the end, and needs stride 1. `init` is `he` (normal, by fan-out), `he_fan_in`,
+    `same` pads dilation·(kernel − 1)/2 at each end, and puts an odd one last, so a side becomes
+    ceil(side / stride). `same_tf` pads no more than that size needs, as TensorFlow does.
+    `padding_mode` is as for `pad`. `init` is `he` (normal, by fan-out), `he_fan_in`,
     `pytorch`, the standard deviation of a normal, or `truncated_normal(std)`, which is cut off at
     two deviations; all but `pytorch` start the bias at zero.
     """
@@ -66,6 +68,7 @@ class Conv(Sliding):
     dilation: PerSide = (1,)
     bias: Flag = True
     init: Init = "he"
+    padding_mode: Fill = "zeros"
 
     @classmethod
     def from_torch(cls, given: TorchArguments) -> Self | None:
@@ -82,6 +85,9 @@ class Conv(Sliding):
 
     def infer(self, *inputs: Shape) -> Shape:
         leave_groups_to_torch(self.name, self.groups, input=inputs[0].channels, output=self.width)
+        if self.padding_mode != "zeros":
+            margins = [(zeros + 1) // 2 for zeros in self.zeros_on(inputs[0])]
+            require_margins(self.name, self.padding_mode, inputs[0], margins)
         return Map.of(self.width, self.slide(inputs[0]))
 
     def weights(self, *inputs: Shape) -> WeightShapes:
@@ -91,16 +97,36 @@ class Conv(Sliding):
     def macs(self, *inputs: Shape) -> int:
         return prod(self.weights(*inputs)["weight"]) * prod(self.slide(inputs[0]))
 
-    def _is_uneven(self) -> bool:
-        return any(zeros % 2 for zeros in self.zeros())
+    def _mode(self) -> str:
+        return "zeros" if all(surely(zeros == 0) for zeros in self.zeros()) else self.padding_mode
+
+    def _pads_itself(self) -> bool:
+        """Torch's own layer pads unevenly only at stride 1."""
+        return self.follows_size() or (self.is_uneven() and not is_unit(self.stride))
+
+    def meaning(self) -> dict[str, Any]:
+        return super().meaning() | {"padding_mode": self._mode()}
 
     def saves(self, *inputs: Shape) -> Saves:
-        return "nothing" if self._is_uneven() else "input"
+        if self._mode() in ("reflect", "replicate"):
+            return "input"
+        return "nothing" if self.is_uneven() or self._mode() == "circular" else "input"
 
     def scratch(self, *inputs: Shape) -> int:
-        """Uneven padding makes a padded copy, which is kept in place of the input."""
+        """Any padding but even zeros makes a copy, which the convolution keeps."""
+        if self._mode() != "zeros" or self._pads_itself():
+            return self.padded_size(inputs[0])
         sides = [side + z % 2 for side, z in zip(inputs[0].sides, self.zeros(), strict=True)]
-        return inputs[0].channels * prod(sides) * self._is_uneven()
+        return inputs[0].channels * prod(sides) * self.is_uneven()
+
+    def warning(self, shape: Shape) -> tuple[str, str] | None:
+        sides = zip(self.window(), self.stride, strict=True)
+        if self.padding != "same" or not any(w == s > 2 and w % 2 == 0 for w, s in sides):
+            return None
+        return (
+            f"`same` padding shifts these {show(self.kernel)} patches off the corner of the map",
+            "write `padding = valid` to cut the map into patches",
+        )
 
     def is_depthwise(self, *inputs: Shape) -> bool:
         return 1 < self.groups == inputs[0].channels
@@ -113,18 +139,20 @@ class Conv(Sliding):
         return ", ".join(parts)
 
     def module(self, *inputs: Shape) -> Code:
-        zeros = self.zeros()
-        padding = "same" if self._is_uneven() else folded(tuple([z // 2 for z in zeros]))
+        zeros, pads_itself = self.zeros(), self._pads_itself()
+        padding = "same" if self.is_uneven() else folded(tuple([z // 2 for z in zeros]))
         layer = call(
-            f"nn.Conv{len(zeros)}d",
+            f"{'Same' if pads_itself else 'nn.'}Conv{len(zeros)}d",
             Constant("in_channels", inputs[0].channels),
             Constant("out_channels", self.width),
             Constant("kernel_size", folded(self.kernel)),
             option("stride", folded(self.stride), 1),
-            option("padding", padding, 0),
+            option("padding", 0 if pads_itself else padding, 0),
             option("dilation", folded(self.dilation), 1),
             option("groups", self.groups, 1),
             option("bias", self.bias, True),
+            option("padding_mode", self._mode(), "zeros"),
+            option("tensorflow", self.follows_size(), False),
         )
         return _initialised(layer, self.init)
 

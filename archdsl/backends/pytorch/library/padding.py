@@ -1,0 +1,89 @@
+"""Layers that pad the end of a side more than its start, at any stride."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class SameConv1d(nn.Conv1d):
+    """A convolution after `pad_same`."""
+
+    def __init__(self, *args: Any, tensorflow: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        sides = zip(self.kernel_size, self.dilation, strict=True)
+        self.window = [dilation * (kernel - 1) + 1 for kernel, dilation in sides]
+        self.steps = list(self.stride) if tensorflow else [1]
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        x = pad_same(input, self.window, self.steps, self.padding_mode)
+        weight, bias = self.weight, self.bias
+        return F.conv1d(x, weight, bias, self.stride, 0, self.dilation, self.groups)
+
+
+class SameConv2d(nn.Conv2d):
+    """A convolution after `pad_same`."""
+
+    def __init__(self, *args: Any, tensorflow: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        sides = zip(self.kernel_size, self.dilation, strict=True)
+        self.window = [dilation * (kernel - 1) + 1 for kernel, dilation in sides]
+        self.steps = list(self.stride) if tensorflow else [1]
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        x = pad_same(input, self.window, self.steps, self.padding_mode)
+        weight, bias = self.weight, self.bias
+        return F.conv2d(x, weight, bias, self.stride, 0, self.dilation, self.groups)
+
+
+class SameConv3d(nn.Conv3d):
+    """A convolution after `pad_same`."""
+
+    def __init__(self, *args: Any, tensorflow: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        sides = zip(self.kernel_size, self.dilation, strict=True)
+        self.window = [dilation * (kernel - 1) + 1 for kernel, dilation in sides]
+        self.steps = list(self.stride) if tensorflow else [1]
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        x = pad_same(input, self.window, self.steps, self.padding_mode)
+        weight, bias = self.weight, self.bias
+        return F.conv3d(x, weight, bias, self.stride, 0, self.dilation, self.groups)
+
+
+class SamePool(nn.Module):
+    """A pool after `pad_same`."""
+
+    def __init__(self, pool: Any, tensorflow: bool = False) -> None:
+        super().__init__()
+        self.pool = pool
+        sizes = pool.kernel_size, pool.stride if tensorflow else 1
+        self.window, self.steps = (list(n) if type(n) is tuple else [n] for n in sizes)
+        self.fill = 0.0 if hasattr(pool, "count_include_pad") else float("-inf")
+        self.counts_padding = getattr(pool, "count_include_pad", True)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        padded = pad_same(x, self.window, self.steps, value=self.fill)
+        out: torch.Tensor = self.pool(padded)
+        if not self.counts_padding:
+            ones = torch.ones_like(x[:1, :1])
+            out = out / self.pool(pad_same(ones, self.window, self.steps))
+        return out
+
+
+@torch.fx.wrap
+def pad_same(
+    x: torch.Tensor,
+    window: list[int],
+    steps: list[int],
+    mode: str = "zeros",
+    value: float = 0.0,
+) -> torch.Tensor:
+    """Pads as little as gives ceil(side / step) windows, with an odd one at the end."""
+    edges: list[int] = []
+    for i, side in enumerate(x.shape[2:]):
+        total = max(window[i % len(window)] - 1 - (side - 1) % steps[i % len(steps)], 0)
+        edges += [total - total // 2, total // 2]
+    edges.reverse()
+    return F.pad(x, edges, value=value) if mode == "zeros" else F.pad(x, edges, mode)
