@@ -41,8 +41,10 @@ def test_every_name_in_the_shipped_specs_is_understood():
     for source in SHIPPED:
         nodes = list(tree.walk(parse_file(source).items))
         scheduled = [node.parameter for node in nodes if isinstance(node, tree.Schedule)]
+        calls = [n for n in nodes if isinstance(n, tree.Call) and n.callee.span.text == "rearrange"]
+        axes = [argument.keyword for call in calls for argument in call.arguments]
         for node in nodes:
-            if isinstance(node, tree.Name) and node not in scheduled:
+            if isinstance(node, tree.Name) and node not in scheduled + axes:
                 found = names.at(source, node.span.start)
                 if found is None or found[1].name != node.text or found[1].kind == "keyword":
                     unknown.append((node.span, node.text))

@@ -24,7 +24,9 @@ def test_the_shipped_specs_are_the_measured_ones_and_a_unet():
     assert set(files.shipped_names()) - set(MORE) == {*REFERENCE, "unet"}
 
 
-@pytest.mark.parametrize("name", [name for name in MORE if name in files.shipped_names()])
+@pytest.mark.parametrize(
+    "name", [name for name in MORE if name.partition("@")[0] in files.shipped_names()]
+)
 def test_static_and_built_counts_of_the_other_kinds(name):
     row, (spec, resized, _) = MORE[name], name.partition("@")
     net = archdsl.load(spec, **({"input": tuple(row["input"])} if resized else {}))
