@@ -24,6 +24,11 @@ _NAMES = {
     "global_avg_pool": "GlobalAveragePooling2D gap",
     "global_max_pool": "GlobalMaxPooling2D",
     "upsample": "UpSampling2D interpolate",
+    "attention": "MultiheadAttention SelfAttention mha",
+    "attend": "scaled_dot_product_attention sdpa",
+    "positions": "PositionalEmbedding PositionalEncoding pos_embed",
+    "class_token": "cls_token",
+    "rotary": "rope",
     "concat": "cat Concatenate",
     "mul": "Multiply",
     "rearrange": "permute transpose",
@@ -49,6 +54,10 @@ _ARGUMENTS = {
     "slope": "negative_slope alpha",
     "classes": "num_classes n_classes",
     "input": "input_shape input_size image_size",
+    "heads": "num_heads n_heads n_head nhead",
+    "key_heads": "num_key_value_heads n_kv_heads kv_heads",
+    "causal": "is_causal",
+    "words": "num_embeddings vocab_size",
     "count_padding": "count_include_pad",
 }
 _ADVICE = {

@@ -15,6 +15,7 @@ from archdsl.ir.shapes import (
     MisalignedFault,
     Shape,
     Stride,
+    Tokens,
     is_unit,
     over,
     show,
@@ -68,15 +69,22 @@ def residual(
     fault = (Fault if fits or shape.positions == into.shapes[skip].positions else MisalignedFault)(
         f"the body of this residual gives {show(shape)}{strided}, "
         f"but its shortcut{name} gives {show(into.shapes[skip])}",
-        f"these shortcuts would work: {listed(fits)}"
-        if fits
-        else "no shortcut of the library gives this shape; check the padding in the body",
+        f"these shortcuts would work: {listed(fits)}" if fits else _advice(into.shapes[x], shape),
         span,
         [Note(f"the residual's input is {show(into.shapes[x])}")],
     )
     # The body's shape is what the writer meant, so checking goes on from it.
     runner.reporter.report(fault, len(runner.reporter.trace))
     return y
+
+
+def _advice(entry: Shape, shape: Shape) -> str:
+    if not (isinstance(entry, Tokens) and isinstance(shape, Tokens)):
+        return "no shortcut of the library gives this shape; check the padding in the body"
+    if entry.positions != shape.positions:
+        return "move what adds, drops or regroups tokens out of the residual"
+    ours, theirs = (f"linear({each.channels})" for each in (entry, shape))
+    return f"end the body with `{ours}`, or give it `shortcut = {theirs}`"
 
 
 def _require_downsampled_map(shortcut: Written, entry: Shape, shape: Shape, stride: Stride) -> None:

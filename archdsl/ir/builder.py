@@ -134,6 +134,8 @@ class BlockBuilder:
         return inner
 
     def axis(self, tensor: int, axis: int) -> Derived:
+        if axis == len(self.shapes[tensor]):
+            raise Fault("token ids have no channels", "put `embedding(words, width)` before this")
         return self.derivation.axis(self.marks[tensor], self.shapes[tensor], axis)
 
     def stride(self, tensor: int, since: int, *, fold: bool = False) -> tuple[Derived, ...]:

@@ -134,7 +134,7 @@ class Windows(Tokens):
     """(*counts, *window, channels): how many lie along each side of a grid, and their sides."""
 
     __slots__ = ()
-    noun = "windows of tokens"
+    noun = "windows"
 
     @property
     def counts(self) -> tuple[int, ...]:

@@ -24,6 +24,16 @@ def _nearest_divisors(number: int, wanted: int) -> list[int]:
     return [d for d in divisors if d < wanted][-1:] + [d for d in divisors if d > wanted][:1]
 
 
+def _require_heads(channels: int, heads: int) -> None:
+    if channels % heads:
+        counts, below = _nearest_divisors(channels, heads), channels // heads
+        widths = [size * heads for size in (below, below + 1) if size]
+        raise Fault(
+            f"attention cannot split its {channels} channels into {heads} heads",
+            f"use {listed(counts, 'or')} heads, or {listed(widths, 'or')} channels",
+        )
+
+
 def _seen(shape: Shape) -> tuple[int, ...]:
     """The positions that attend to each other."""
     return shape.window if isinstance(shape, Windows) else shape.positions
@@ -91,13 +101,7 @@ class Attend(Op):
         return query.with_channels(value.channels // self.key_heads * self.heads)
 
     def _check_heads(self, queries: int, keys: int, values: int) -> None:
-        if queries % self.heads:
-            counts, below = _nearest_divisors(queries, self.heads), queries // self.heads
-            widths = [size * self.heads for size in (below, below + 1) if size]
-            raise Fault(
-                f"attention cannot split its {queries} channels into {self.heads} heads",
-                f"use {listed(counts, 'or')} heads, or {listed(widths, 'or')} channels",
-            )
+        _require_heads(queries, self.heads)
         if not surely(self.heads == self.key_heads) and self.heads % self.key_heads:
             counts = _nearest_divisors(self.heads, self.key_heads)
             raise Fault(
@@ -209,9 +213,9 @@ class RelativeBias(Op):
 
 
 class Rotary(Op):
-    """Rotary positions, for queries and keys whose heads have `size` channels.
+    """Rotary positions, for a sequence of queries or keys with this many `heads`.
 
-    Channel i of a head and channel i + size/2 turn together, by position · base^(−2i/size).
+    In a head of size d, channels i and i + d/2 turn together, by position · base^(−2i/d).
     """
 
     name = "rotary"
@@ -219,24 +223,22 @@ class Rotary(Op):
     takes = (Tokens,)
     keeps = "nothing"
 
-    size: Count
+    heads: Count
     base: Positive = 10000.0
 
     def infer(self, *inputs: Shape) -> Shape:
         require_sequence(inputs[0], self.name)
-        channels, size = now(inputs[0].channels), now(self.size)
-        if size % 2 or channels % size:
-            even = (
-                [2 * half for half in _nearest_divisors(channels // 2, size // 2)]
-                if channels % 2 == 0
-                else []
-            )
+        channels, heads = now(inputs[0].channels), now(self.heads)
+        _require_heads(channels, heads)
+        if (size := channels // heads) % 2:
+            counts = [] if channels % 2 else _nearest_divisors(channels // 2, heads)
             raise Fault(
-                f"`rotary` cannot turn pairs of channels in heads of {size}, out of {channels}",
-                "a head's size must be even and divide the channels"
-                + f", as {listed(even, 'or')} does" * bool(even),
+                f"`rotary` turns pairs of channels, but each of its {heads} heads has {size}",
+                f"use {listed(counts, 'or')} heads"
+                if counts
+                else f"use {channels + heads} channels",
             )
         return inputs[0]
 
     def function(self, *inputs: Shape) -> Code:
-        return call("rotate", X, Constant("head_size", self.size), Constant("base", self.base))
+        return call("rotate", X, Constant("heads", self.heads), Constant("base", self.base))

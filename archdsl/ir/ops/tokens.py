@@ -64,10 +64,16 @@ class ToTokens(Regrouping):
     def is_identity(self, *inputs: Shape) -> bool:
         return isinstance(inputs[0], Tokens) and len(inputs[0]) == 2
 
+    def saves(self, *inputs: Shape) -> Saves:
+        """A map is copied here, or else each linear layer that reads it would make a copy."""
+        return "nothing" if inputs[0].sides else "view"
+
     def function(self, *inputs: Shape) -> Code:
         if isinstance(inputs[0], Tokens):
             return Text("{}.flatten(1, -2)", (X,))
-        return Text("{}.flatten(2).transpose(1, 2)" if inputs[0].sides else "{}.unsqueeze(1)", (X,))
+        if not inputs[0].sides:
+            return Text("{}.unsqueeze(1)", (X,))
+        return Text("{}.flatten(2).transpose(1, 2).contiguous()", (X,))
 
 
 class ToGrid(Regrouping):
@@ -75,6 +81,7 @@ class ToGrid(Regrouping):
 
     name = "grid"
     takes = (Map, Tokens)
+    keeps = "nothing"
 
     def infer(self, *inputs: Shape) -> Shape:
         refuse_windows(inputs[0], self.name)
@@ -84,7 +91,7 @@ class ToGrid(Regrouping):
         return isinstance(inputs[0], Tokens)
 
     def function(self, *inputs: Shape) -> Code:
-        return Text("{}.movedim(1, -1)", (X,))
+        return Text("{}.movedim(1, -1).contiguous()", (X,))
 
 
 class ToMap(Regrouping):

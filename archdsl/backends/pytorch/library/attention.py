@@ -57,13 +57,15 @@ class SequencePositions(nn.Module):
         return x + self.weight.narrow(0, 0, x.shape[1])
 
 
-def rotate(x: torch.Tensor, size: int, base: float) -> torch.Tensor:
-    """Rotary positions in heads of `size` channels. The angles are in float32."""
+@torch.fx.wrap
+def rotate(x: torch.Tensor, heads: int, base: float) -> torch.Tensor:
+    """Rotary positions. The angles are in float32."""
+    size = x.shape[2] // heads
     places = torch.arange(x.shape[1], dtype=torch.float32, device=x.device)
     steps = torch.arange(0, size, 2, dtype=torch.float32, device=x.device)
     angles = places[:, None, None] * (1 / base ** (steps / size))
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    a, b = torch.unflatten(x, -1, (-1, 2, size // 2)).unbind(-2)
+    a, b = torch.unflatten(x, -1, (heads, 2, -1)).unbind(-2)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).flatten(2)
 
 
