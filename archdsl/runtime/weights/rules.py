@@ -130,10 +130,16 @@ def _side_parts_free(module: Module) -> Reading:
 
 
 def _is_layer_and_norm(module: Module) -> bool:
-    """Such a module is in running order: the other order is another network."""
+    """Such a module is in running order: the other order is another network.
+
+    That is unless the norm cannot follow the layer, as in Swin's patch merging.
+    """
     leaves = [child.leaf for child in module.children.values()]
-    kinds = {leaf.kind[1] for leaf in leaves if leaf and not leaf.is_scale}
-    return len(leaves) == len(kinds) == 2
+    layers = [leaf for leaf in leaves if leaf and not leaf.is_scale]
+    if not len(leaves) == len({layer.kind[1] for layer in layers}) == 2:
+        return False
+    first, second = (layer.main.tensor for layer in layers)
+    return first.dim() != 2 or len(first) == second.numel()
 
 
 def _in_pairs(module: Module, adjacent: bool) -> Module:
