@@ -21,6 +21,11 @@ block unit(body, extra, stride, shortcut) {
   residual(shortcut = shortcut) { body -> conv(input.channels + extra, 3, stride = stride) -> bn }
 }
 block grow(body) { dense { body } }
+block sequence(body) { tokens -> body -> to_map(input) }
+block twice(body) {
+  shared both = conv(input.channels, 3) -> bn -> relu
+  both -> body -> conv(input.channels, 1) -> both
+}
 block like(body, crops) {
   entry: conv(2, 1)
   small: body
@@ -64,9 +69,33 @@ def _layer(rng):
     )
 
 
+def _other_kinds(rng):
+    """Layers that the engine does not fuse, between those that it does."""
+    axes, mode = rng.choice(["positions", "channels"]), rng.choice(["reflect", "replicate"])
+    names = rng.choice([["mean", "sum", "max"], ["min", "variance", "l2_norm"]])
+    reductions = " + ".join(f'{name}("{axes}")' for name in names)
+    attention = f"attention(2, causal = {rng.choice(['true', 'false'])}, rotary = true)"
+    return rng.choice(
+        [
+            f"conv(3, 3) -> pad(1, mode = replicate) -> identity + {reductions}",
+            f"zero_pad(1) -> conv(3, 3, stride = 2, padding = same_tf, padding_mode = {mode})",
+            "conv(2, 1) -> identity * parameter(2, init = 1) - constant([1, 2]) / (indices(2) + 1)",
+            "tanh -> add(exp, sin, cos, abs) -> identity + 4 -> add(log, sqrt) -> rms_norm",
+            'rearrange("b c h w -> b c w h") -> bn -> rearrange("b c h w -> b c w h")',
+            'conv(3, 1) -> einsum(identity, parameter(2x3, normal(1)), "b c h w, d c -> b d h w")',
+            f"conv(4, 1) -> sequence {{ class_token -> positions -> {attention} -> skip_tokens }}",
+            "sequence { transpose -> layer_norm -> transpose -> linear(4) -> embedding(3, 4) }",
+            "sequence { concat_tokens(token(0) -> tokens, identity) -> skip_tokens }",
+            "conv(4, 1) -> over_positions { window_attention(2, 2, 1) -> merge_patches }",
+            "twice(relu)",
+        ]
+    )
+
+
 def _statement(rng, name):
     def chain(most=3):
-        return " -> ".join(_layer(rng) for _ in range(rng.randint(1, most)))
+        makers = rng.choices([_layer, _other_kinds], [5, 1], k=rng.randint(1, most))
+        return " -> ".join(make(rng) for make in makers)
 
     opening = rng.choice(["bn", "bn -> relu", "identity", "relu"])
     shortcut = rng.choice(["A", "A_both", "B", "C", "D", "pool_pad"])

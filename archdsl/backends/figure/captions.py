@@ -49,7 +49,8 @@ def caption(steps: Sequence[Step], instances: Instances | None = None) -> str:
     first = ops[0]
     if any(type(op) is not type(first) for op in ops):
         return " or ".join(dict.fromkeys(op.caption() for op in ops))
-    if first.operands and first.size_ports and len({step.shape.sides for step in steps}) == 1:
+    is_resized = first.size_ports and first.category == "resize"
+    if is_resized and len({step.shape.sides for step in steps}) == 1:
         return f"{first.caption()} to {show(steps[0].shape.sides)}"
     depthwise = is_depthwise(steps[0])
     if len(ops) == 1 and not depthwise:
