@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import count, takewhile
+
 from archdsl.diagnostics import Fault, did_you_mean, listed
 from archdsl.elaborate.describing import describe
 from archdsl.elaborate.values import Tensor, Value
@@ -14,10 +16,17 @@ ATTRIBUTES = (*_BEFORE_LABELS, "length", "kind")
 _KINDS = {Vector: "vector", Map: "map", Tokens: "tokens", Ids: "ids", Capsules: "capsules"}
 
 
-def inner_label(tensor: Tensor, name: str) -> Tensor | None:
-    if name in _BEFORE_LABELS or (label := f"{tensor.label}.{name}") not in tensor.owner.labels:
+def inner_label(outer: Tensor | tuple[Tensor, ...], name: str) -> Value:
+    """The tensor, or the streams, of a label inside another; None if there is no such label."""
+    if name in _BEFORE_LABELS:
         return None
-    return Tensor(tensor.owner, tensor.owner.labels[label], label)
+    tensor = outer if isinstance(outer, Tensor) else outer[0]
+    start = tensor.label if tensor is outer else tensor.label.rpartition("[")[0]
+    labels, label = tensor.owner.labels, f"{start}.{name}"
+    if label in labels:
+        return Tensor(tensor.owner, labels[label], label)
+    streams = takewhile(labels.__contains__, (f"{label}[{place}]" for place in count()))
+    return tuple([Tensor(tensor.owner, labels[each], each) for each in streams]) or None
 
 
 def size(tensor: Tensor, name: tree.Name) -> Value:

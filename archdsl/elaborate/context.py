@@ -19,6 +19,7 @@ from archdsl.elaborate.values import (
     Tensor,
     Value,
     Written,
+    is_label,
 )
 from archdsl.ir.builder import UNKNOWN, BlockBuilder
 from archdsl.ir.graph import BlockKind, Role
@@ -60,11 +61,11 @@ class Context(ABC):
         span: Span,
         fill: Callable[[BlockBuilder], int],
     ) -> int:
-        """Adds what `fill` builds as one named node."""
+        """Adds what `fill` builds as one node. Without a role, it is numbered like a layer."""
         inner = into.child(x)
         block = inner.finish(kind, name, fill(inner))
         self.reporter.work(3 + len(block.outputs) // 4)
-        return into.add_block(block, tuple(inner.inputs.values()), span, name, role)
+        return into.add_block(block, tuple(inner.inputs.values()), span, role and name, role)
 
 
 class Frame:
@@ -83,18 +84,20 @@ class Frame:
         for scope in self.scope.outwards():
             if type(scope) is SharedScope or "input" in scope.names:
                 break  # From the parameters outwards, a label may hide a name.
-            if type(scope.names.get(label.text)) is Tensor:
+            if is_label(scope.names.get(label.text)):
                 self.check_new(label, scope)
 
     def check_new(self, name: tree.Name, scope: Scope | None = None) -> None:
         earlier = (scope or self.scope).names.get(name.text, POISON)
         if earlier is not POISON:
-            what = "the label" if type(earlier) is Tensor else "the name"
+            what = "the label" if is_label(earlier) else "the name"
             raise Fault(f"{what} `{name.text}` is given twice", "rename one of them", name.span)
 
     def let_value(self, node: tree.Let, scope: Scope) -> Value:
         if node.parameters is None:
             value = self.evaluator.value(node.value, scope, self.defaults)
+            if self.into.ports.takes:  # Its class is its caller's, where the name means nothing.
+                return value
             return named(self.into.derivation, node.name.text, value)
         home = Scope(scope.frozen())
         home.names[node.name.text] = function = Written(node, home).bare

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Literal
 
 from archdsl.diagnostics import Fault
-from archdsl.elaborate.values import NUMBERS, Bound, Chain, Shared, Tensor, Value, plain
+from archdsl.elaborate.values import NUMBERS, Bound, Chain, Poisoned, Shared, Tensor, Value, plain
 
 
 def describe(value: Value, depth: int = 0) -> str:
@@ -49,6 +49,10 @@ def expect(value: Value, kind: Literal["number", "whole", "flag", "list"], what:
     types, meaning = _KINDS[kind]
     if type(value) not in types and type(plain(value)) not in types:
         hint = whole_hint(value) if kind == "whole" else None
+        if kind == "list" and type(value) is Tensor:
+            if not value.owner.shapes[value.number]:  # After an error, it may have been streams.
+                raise Poisoned
+            hint = "this is one tensor; a list as a step, such as `[identity]`, gives streams"
         if kind == "list" and type(plain(value)) is int:
             hint = f"`range({describe(value)})` counts from 0"
         raise Fault(f"{what} must be {meaning}, but is {describe(value)}", hint)

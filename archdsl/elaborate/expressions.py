@@ -16,6 +16,7 @@ from archdsl.elaborate.values import (
     NUMBERS,
     POISON,
     RUNNABLE,
+    STEPS,
     Arguments,
     Body,
     Bound,
@@ -30,13 +31,14 @@ from archdsl.elaborate.values import (
     Tensor,
     Value,
     Written,
+    is_label,
+    is_step,
     plain,
 )
 from archdsl.ir.builder import UNKNOWN
 from archdsl.ir.derivation import Derivation, Derived
 from archdsl.syntax import tree
 
-_STEPS = (*RUNNABLE, Tensor)
 _EVALUATING = object()
 _NO_LABELS = frozenset(
     """bn group_norm layer_norm instance_norm lrn channel_scale relu relu6 leaky_relu prelu elu selu
@@ -97,7 +99,7 @@ class Evaluator:
     def step(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Value:
         """A value in the place of a layer, where a name that holds a number is passed over."""
         if type(node) is tree.Name:
-            value = self.find(node, scope, _STEPS)
+            value = self.find(node, scope, STEPS)
             return self._unambiguous(node, scope, value) if type(value) is Tensor else value
         return self.value(node, scope, defaults)
 
@@ -115,7 +117,7 @@ class Evaluator:
                     raise Fault(f"`{text}` is defined in {both}", hint, name.span)
                 if value is POISON:
                     raise Poisoned
-                if not types or type(value) in types:
+                if not types or type(value) in types or (Tensor in types and is_label(value)):
                     return value
                 passed = value if passed is None else passed
             scope = scope.parent
@@ -231,7 +233,7 @@ class Evaluator:
         a, b = self.value(node.left, scope, defaults), self.value(node.right, scope, defaults)
         if type(a) is tuple:
             self.reporter.work(len(a) // 8)
-        has_step = (type(a) in _STEPS or type(b) in _STEPS) and node.operator not in ("==", "!=")
+        has_step = (type(a) in STEPS or type(b) in STEPS) and node.operator not in ("==", "!=")
         if has_step and (tensors.is_tensor(a) or tensors.is_tensor(b)):
             return tensors.binary(node.operator, a, b, defaults, node.span)
         return deriving.binary(self.derivation, node.operator, a, b)
@@ -281,9 +283,10 @@ class Evaluator:
             return self.find(node, scope, types)
         return self.value(node, scope, defaults)
 
-    def tensor(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Tensor:
+    def tensors(self, node: tree.Expression, scope: Scope, defaults: Defaults) -> Value:
+        """A tensor, or a list of them."""
         value = self._preferring((Tensor,), node, scope, defaults)
-        if not isinstance(value, Tensor):
+        if {*map(type, value if type(value) is tuple else [value])} != {Tensor}:
             raise Fault(
                 f"a label is needed here, but this is {describe(value)}",
                 "label a statement above, as in `features: conv(64, 3)`",
@@ -292,9 +295,14 @@ class Evaluator:
         return value
 
     def _attribute(self, node: tree.Attribute, scope: Scope, defaults: Defaults) -> Value:
-        tensor = self.tensor(node.owner, scope, defaults)
+        tensor = self.tensors(node.owner, scope, defaults)
         if inner := attributes.inner_label(tensor, node.name.text):
             return inner
+        if type(tensor) is tuple:
+            raise Fault(
+                f"a list of {len(tensor)} tensors has no `{node.name.text}`",
+                f"pick one of them, as in `{node.owner.span.text[:40]}[0].{node.name.text}`",
+            )
         if tensor.owner.shapes[tensor.number] is UNKNOWN:
             if self.reporter.diagnostics:
                 raise Poisoned
@@ -303,14 +311,13 @@ class Evaluator:
             )
         if node.name.text != "stride":
             return attributes.size(tensor, node.name)
-        return attributes.stride(
-            tensor, self.tensor(tree.Name(node.span, "input"), scope, defaults)
-        )
+        since = self.tensors(tree.Name(node.span, "input"), scope, defaults)
+        return attributes.stride(tensor, since[0] if type(since) is tuple else since)
 
     def _chain(self, node: tree.Chain, scope: Scope, defaults: Defaults) -> Value:
         steps = [(self.step(step, scope, defaults), step.span) for step in node.steps]
         for value, span in steps:
-            if type(value) not in _STEPS:
+            if type(value) not in STEPS and not is_step(value):
                 raise not_a_step(value).at(span)
         return Chain(tuple(steps), defaults)
 

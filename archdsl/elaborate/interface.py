@@ -29,6 +29,8 @@ class Interface:
         self.input_names: list[str] = []
         self.optional: set[str] = set()
         self.outputs: dict[str, int] = {}
+        self.result: int | None = None
+        """The first of its `output`s, which is what it gives where it is called like a block."""
         self._given, self._sites = given, sites
         self._missed = False
 
@@ -97,11 +99,14 @@ class Interface:
         if self.outputs:
             raise Fault("this network already has its `output`", "list them all: `output a, b`")
         for item in node.tensors:
-            tensor = run.evaluator.tensor(item, run.scope, run.defaults)
-            name = tensor.label or "input"
-            if name in self.outputs:
-                raise Fault(f"`{name}` is returned twice", span=item.span)
-            self.outputs[name] = run.into.borrow(tensor.owner, tensor.number)
+            value = run.evaluator.tensors(item, run.scope, run.defaults)
+            for tensor in value if type(value) is tuple else [value]:
+                name = tensor.label or "input"
+                if name in self.outputs:
+                    raise Fault(f"`{name}` is returned twice", span=item.span)
+                self.outputs[name] = run.into.borrow(tensor.owner, tensor.number)
+            if self.result is None:
+                self.result = run.runner.apply(value, run.into, run.x, run.defaults, item.span)
 
 
 def missing_input(span: Span) -> Fault:

@@ -81,6 +81,12 @@ def _deep_stack() -> Iterator[None]:
         sys.setrecursionlimit(sys.getrecursionlimit() - _FRAMES_NEEDED)
 
 
+def _last_tensors(root: BlockBuilder, x: int) -> dict[str, int]:
+    if x not in root.bundles:
+        return {"output": x}
+    return {f"output[{place}]": tensor for place, tensor in enumerate(root.bundles[x])}
+
+
 def _is_size(value: Value) -> bool:
     """A network's flags choose its structure, so its class takes only the numbers."""
     return type(value) is not bool and is_argument(value)
@@ -157,7 +163,7 @@ class _Attempt:
             if layer not in self.runner.replaced:
                 raise Fault(f"`{name.text}` has no `{layer.name}` to replace")
         draft = self.root.finish("network", name.text, run.result, plain_data(run.scope))
-        outputs = run.interface.outputs or {"output": run.result}
+        outputs = run.interface.outputs or _last_tensors(self.root, run.result)
         graph = Graph(
             name.text,
             prune(draft, tuple(outputs.values())),

@@ -154,10 +154,10 @@ class Replay:
         block = instantiate(like, values, self._shapes[entry.input])
         if not block or not block.derivation or block.derivation.captured:
             raise _Differs
-        if (block.labels or like.labels) and (block.labels, block.outputs) != (
-            like.labels,
-            like.outputs,
-        ):
+        several = len(block.outputs) + len(like.outputs) > 2
+        if several and (block.labels, block.outputs) != (like.labels, like.outputs):
+            raise _Differs
+        if len(block.ports.gives) != len(like.ports.gives):
             raise _Differs
         self._made[len(self._shapes)], base = (
             (block, block.params, block.macs),

@@ -51,7 +51,7 @@ class Schedule:
                 span,
             )
 
-    def next(self, run: Frame, index: Derived) -> Value:
+    def next(self, run: Frame, index: Derived | int) -> Value:
         """The value for the block at this index of the present stage."""
         self.done += 1
         derivation = run.into.derivation

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from archdsl.diagnostics import Fault
 from archdsl.elaborate.context import Frame
-from archdsl.elaborate.deriving import named
+from archdsl.elaborate.deriving import named, pinned
 from archdsl.elaborate.describing import describe
 from archdsl.elaborate.schedules import Schedules, plus, repeats_of
 from archdsl.elaborate.values import (
     RUNNABLE,
     Bound,
     Primitive,
-    Tensor,
     Value,
+    is_label,
     plain,
 )
 from archdsl.ir.builder import UNKNOWN, BlockBuilder
 from archdsl.ir.derivation import Derived, Expression, Staged, Unit
 from archdsl.ir.shapes import is_unit, over, show_folded
 from archdsl.syntax import tree
+
+_PLACE = "in stage `{}`, block {} of {}"
 
 
 def fill_stage(run: Frame, node: tree.Stage, schedules: Schedules, stage: BlockBuilder) -> int:
@@ -39,7 +42,78 @@ def fill_stage(run: Frame, node: tree.Stage, schedules: Schedules, stage: BlockB
             "write the `stride` to say that you mean this, or repeat it with `for`",
             node.unit.span,
         )
-    runner, span, x = run.runner, node.unit.span, 0
+    fill = _on_streams if stage.bundles else _on_tensor
+    x = fill(run, node, unit, repeats, schedules, stage)
+    for schedule in schedules.values():
+        before = plus(run, schedule.before, repeats)
+        schedule.before = named(stage.derivation, "before", before, "count")
+    return x
+
+
+def _add_unit(
+    run: Frame,
+    node: tree.Stage,
+    unit: Value,
+    index: int,
+    stage: BlockBuilder,
+    x: int,
+    fill: Callable[[BlockBuilder], int],
+) -> int:
+    span = node.unit.span
+    y = run.runner.nest("group", str(index), "unit", stage, x, span, fill)
+    stride = over(stage.strides[y], stage.strides[x])
+    if not is_unit(stride) and _hides_stride(unit, index):
+        raise Fault(
+            f"this unit has a stride of {show_folded(stride)} inside, "
+            "which a stage cannot give to its first block only",
+            "the whole chain is repeated; give the strided step a line of its own, "
+            "or make a block with a `stride` parameter",
+            span,
+        )
+    if y in stage.bundles and not stage.ports.takes:
+        raise Fault(
+            "this unit makes streams of one tensor, but a stage gives streams only if it gets them",
+            "make the streams on the line before, or repeat it with `for`",
+            span,
+        )
+    return y
+
+
+def _on_streams(
+    run: Frame,
+    node: tree.Stage,
+    unit: Value,
+    repeats: Value,
+    schedules: Schedules,
+    stage: BlockBuilder,
+) -> int:
+    """Each unit is worked out by itself, as in a loop."""
+
+    def fill(value: Value, inner: BlockBuilder) -> int:
+        return run.runner.apply(value, inner, 0, run.defaults, node.unit.span)
+
+    x, count = 0, pinned(stage.derivation, repeats)
+    for index in range(count):
+        run.reporter.allow_for_stage_block()
+        run.reporter.enter(_PLACE, (node.label.text, index + 1, count), node.unit.span)
+        value = _numbered(run, unit, index, schedules)
+        x = _add_unit(run, node, unit, index, stage, x, partial(fill, value))
+        run.reporter.trace.pop()
+        if stage.shapes[x] is UNKNOWN:
+            break
+    return x
+
+
+def _on_tensor(
+    run: Frame,
+    node: tree.Stage,
+    unit: Value,
+    repeats: Value,
+    schedules: Schedules,
+    stage: BlockBuilder,
+) -> int:
+    """The derivation keeps the units apart, so that formulas can state any number of them."""
+    runner, span, x, count = run.runner, node.unit.span, 0, plain(repeats)
     derivation, reporter = stage.derivation, run.reporter
     around, start, units = derivation.entries, derivation.marks, list[Unit]()
     place, same = Expression("index", (start,)), False
@@ -59,33 +133,21 @@ def fill_stage(run: Frame, node: tree.Stage, schedules: Schedules, stage: BlockB
                 x = stage.repeat(str(index))
                 units.append(units[-1])
                 continue
-            reporter.enter(
-                "in stage `{}`, block {} of {}", (node.label.text, index + 1, count), span
-            )
+            reporter.enter(_PLACE, (node.label.text, index + 1, count), span)
             derivation.entries, derivation.marks = [], start + 1
             value = _numbered(run, unit, Derived(index, place, derivation.level), schedules)
-            entry, x = (
-                x,
-                runner.nest("group", str(index), "unit", stage, x, span, partial(fill, value)),
-            )
-            stride = over(stage.strides[x], stage.strides[entry])
-            if not is_unit(stride) and _hides_stride(unit, index):
-                raise Fault(
-                    f"this unit has a stride of {show_folded(stride)} inside, "
-                    "which a stage cannot give to its first block only",
-                    "the whole chain is repeated; give the strided step a line of its own, "
-                    "or make a block with a `stride` parameter",
-                    span,
-                )
+            entry, x = x, _add_unit(run, node, unit, index, stage, x, partial(fill, value))
             reporter.trace.pop()
             if stage.shapes[x] is UNKNOWN:
                 break
-            if index and not (varies or stage.borrows) and is_unit(stride):
+            if (
+                index
+                and not (varies or stage.borrows)
+                and is_unit(over(stage.strides[x], stage.strides[entry]))
+            ):
                 same = stage.shapes[x] == stage.shapes[entry]
     finally:
         derivation.entries, derivation.marks = around, start
-    for schedule in schedules.values():
-        schedule.before = named(derivation, "before", plus(run, schedule.before, repeats), "count")
     resets = (
         type(unit) is Bound and "stride" in unit.callee.parameters and "stride" not in schedules
     )
@@ -95,7 +157,7 @@ def fill_stage(run: Frame, node: tree.Stage, schedules: Schedules, stage: BlockB
 
 
 def _check_unit(unit: Value, node: tree.Stage, schedules: Schedules) -> None:
-    if type(unit) is Tensor:
+    if is_label(unit):
         raise Fault("a stage repeats a block or a chain, not a label", span=node.unit.span)
     for name in schedules:
         if type(unit) is not Bound or name not in unit.callee.parameters:
@@ -113,12 +175,12 @@ def _check_unit(unit: Value, node: tree.Stage, schedules: Schedules) -> None:
             )
 
 
-def _numbered(run: Frame, unit: Value, index: Derived, schedules: Schedules) -> Value:
+def _numbered(run: Frame, unit: Value, index: Derived | int, schedules: Schedules) -> Value:
     """The unit with the arguments that depend on its place in the stage."""
     if type(unit) is not Bound:
         return unit
     arguments = {name: schedule.next(run, index) for name, schedule in schedules.items()}
-    if index.value and "stride" in unit.callee.parameters:
+    if plain(index) and "stride" in unit.callee.parameters:
         arguments.setdefault("stride", 1)
     if "index" in unit.callee.parameters and "index" not in unit.arguments:
         arguments.setdefault("index", index)

@@ -16,7 +16,6 @@ from archdsl.elaborate.reporting import origins
 from archdsl.elaborate.schedules import Schedules, poison, scheduled
 from archdsl.elaborate.values import (
     LISTED,
-    RUNNABLE,
     Bound,
     Chain,
     Defaults,
@@ -24,6 +23,9 @@ from archdsl.elaborate.values import (
     Scope,
     Shared,
     Tensor,
+    is_label,
+    is_step,
+    labelled,
 )
 from archdsl.ir.builder import BlockBuilder
 from archdsl.ir.graph import BlockKind
@@ -45,8 +47,8 @@ class BodyRun(Frame):
 
     @property
     def result(self) -> int:
-        if self.interface and self.interface.outputs and not self._refused:
-            return next(iter(self.interface.outputs.values()))
+        if self.interface and self.interface.result is not None and not self._refused:
+            return self.interface.result
         return self.x
 
     def statements(self, body: tree.Body) -> int:
@@ -135,9 +137,10 @@ class BodyRun(Frame):
         name = self._numbered(label.text)
         self.x = self.runner.nest(kind, name, "label", self.into, self.x, span, fill)
         name = self.into.nodes[-1].name
-        self.scope.names[label.text] = Tensor(self.into, self.x, name)
+        self.scope.names[label.text] = listed = labelled(self.into, self.x, name)
         if self._around_loops:
-            listed = Tensor(self.into, self.x, name, self._suffix)
+            if type(listed) is Tensor:
+                listed = Tensor(self.into, self.x, name, self._suffix)
             self._around_loops[0].names[label.text + LISTED].append(listed)
 
     def _numbered(self, name: str) -> str:
@@ -147,7 +150,7 @@ class BodyRun(Frame):
     def _shared(self, node: tree.Shared) -> None:
         self.check_label(node.name)
         value = self.evaluator.step(node.chain, self.scope, self.defaults)
-        if type(value) not in RUNNABLE:
+        if is_label(value) or not is_step(value):
             hint = "write the layers themselves, as in `shared head = conv(64, 3) -> relu`"
             message = f"a layer, block or chain can be shared, but this is {describe(value)}"
             raise Fault(message, hint, node.chain.span)

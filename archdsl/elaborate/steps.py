@@ -20,6 +20,7 @@ from archdsl.elaborate.reporting import Reporter, origins
 from archdsl.elaborate.residual import residual
 from archdsl.elaborate.sharing import use_shared
 from archdsl.elaborate.statements import BodyRun
+from archdsl.elaborate.streams import run_list
 from archdsl.elaborate.tensors import as_layer
 from archdsl.elaborate.values import (
     BRANCHES,
@@ -37,7 +38,9 @@ from archdsl.elaborate.values import (
     Tensor,
     Value,
     Written,
+    is_step,
     key_of,
+    labelled,
     plain,
 )
 from archdsl.ir.builder import BlockBuilder
@@ -71,12 +74,14 @@ class Runner(Context):
                     self.record(place, into, x)
                 return x
             if type(value) is Tensor:
-                return into.borrow(value.owner, value.number)
+                return into.borrow(value.owner, value.number, value.label)
             if type(value) is Body:
                 run = BodyRun(self, into, x, Scope(value.scope), value.defaults)
                 return run.statements(value.syntax)
             if type(value) is Shared:
                 return use_shared(self, value, into, x, span)
+            if type(value) is tuple and is_step(value):
+                return run_list(self, value, into, x, defaults, span)
             raise not_a_step(value)
         except Fault as fault:
             raise fault.at(span) from None
@@ -145,13 +150,19 @@ class Runner(Context):
         kind, inputs = layer.op, [x]
         if kind.branches:
             chains, (least, most) = arguments.get(BRANCHES, ()), kind.branches
-            if not least <= len(chains) <= (most or len(chains)):
+            inputs = [self.apply(chain, into, x, defaults, span) for chain in chains]
+            if not chains and (x in into.bundles or not into.shapes[x]):
+                inputs = [*into.members(x)]  # Streams are its branches.
+                if len(inputs) == 1 and not (most and into.shapes[x]):
+                    return inputs[0]
+            elif into.bundles and not most:
+                inputs = [stream for tensor in inputs for stream in into.members(tensor)]
+            if not least <= len(inputs) <= (most or len(inputs)):
                 count = str(least) if most else f"at least {least}"
                 raise Fault(
-                    f"`{kind.name}` takes {count} branches, but gets {len(chains)}",
+                    f"`{kind.name}` takes {count} branches, but gets {len(inputs)}",
                     "`identity` is the branch that passes the input on",
                 )
-            inputs = [self.apply(chain, into, x, defaults, span) for chain in chains]
             arguments = {name: v for name, v in arguments.items() if name != BRANCHES}
         for name in kind.operands:
             inputs.append(self.apply(arguments[name], into, x, defaults, span))
@@ -196,12 +207,23 @@ class Runner(Context):
         if callee.required == ("body",) and type(plain(arguments["body"])) is int:
             hint = f"write `{callee.name} {{ … }}`; a fully connected layer is `linear`"
             raise Fault(f"`{callee.name}` takes a body, not a number", hint)
-        if Body in map(type, arguments.values()) and _is_wrapper(callee):
+        on_streams = x in into.bundles
+        has_body = Body in map(type, arguments.values()) or (on_streams and "body" in arguments)
+        if has_body and _is_wrapper(callee):
             # Like `residual`, it only wires a body, whose layers stay with the caller's.
             self.reporter.enter("in the {} `{}`", (callee.noun, callee.name), span)
             result = self.call(callee, arguments, bound, into, x, defaults, None).x
             self.reporter.trace.pop()
             return result
+        if on_streams:
+            # Its layers follow from how many there are, so it adds to its caller's derivation.
+            self.reporter.enter("in the {} `{}`", (callee.noun, callee.name), span)
+            inner = into.child(x)
+            run = self.call(callee, arguments, bound, inner, 0, defaults, None)
+            self.reporter.trace.pop()
+            made = inner.finish("block", callee.name, run.result, plain_data(run.scope))
+            self.reporter.work(3 + len(made.outputs) // 4)
+            return into.add_block(made, tuple(inner.inputs.values()), span)
         express, numbers, given = into.derivation.express, [], dict(arguments)
         for name, value in arguments.items():
             if type(value) is Derived and type(value.value) is int and name in callee.parameters:
@@ -227,11 +249,13 @@ class Runner(Context):
     def build(self, call: BlockCall, bound: Bound, into: BlockBuilder) -> Block:
         """Runs a block's body in a builder of its own."""
         for name, value in call.arguments.items():
-            if type(value) is Tensor:
-                place = (value.owner.derivation.level, value.owner.marks[value.number])
-                into.derivation.tensor_names[place] = name
-            elif name in call.callee.parameters and is_argument(value):
+            if name in call.callee.parameters and is_argument(value):
                 into.derivation.given += tuple([item for item, _ in items(name, value)])
+                continue
+            for item, tensor in items(name, value):
+                if type(tensor) is Tensor:
+                    place = (tensor.owner.derivation.level, tensor.owner.marks[tensor.number])
+                    into.derivation.tensor_names[place] = item.replace("[", "").replace("]", "")
         around, self.evaluator.derivation = self.evaluator.derivation, into.derivation
         try:
             run = self.call(call.callee, call.arguments, bound, into, 0, call.in_force, is_argument)
@@ -253,7 +277,7 @@ class Runner(Context):
         """Runs the body of a block or a network. `follows` picks the arguments that may vary."""
         assert isinstance(callee.syntax, tree.Definition)
         parameters = self.evaluator.enter(callee, arguments, bound, defaults, follows)
-        parameters.names.setdefault("input", Tensor(into, x))
+        parameters.names.setdefault("input", labelled(into, x))
         run = BodyRun(self, into, x, Scope(parameters), defaults)
         before = self.replacements
         if callee.noun == "network":

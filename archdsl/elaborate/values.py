@@ -213,6 +213,10 @@ class Tensor:
     def __init__(self, owner: BlockBuilder, number: int, label: str = "", suffix: str = "") -> None:
         self.owner, self.number, self.label, self.suffix = owner, number, label, suffix
 
+    @property
+    def is_stream(self) -> bool:
+        return self.label.endswith("]")
+
 
 class Shared:
     """A chain with one set of weights, and the replacements in force where it was declared.
@@ -230,6 +234,26 @@ class Shared:
 Replacements: TypeAlias = tuple[tuple[Callee, Value, int], ...]
 """What is replaced, by what, and how many of the replacements were in force before it."""
 RUNNABLE = (Bound, Chain, Body, Shared)
+STEPS = (*RUNNABLE, Tensor)
+
+
+def is_step(value: Value) -> bool:
+    return all(map(is_step, value)) if type(value) is tuple else type(value) in STEPS
+
+
+def is_label(value: Value) -> bool:
+    """Whether it is a tensor, or the streams of one label."""
+    return type(value) is Tensor or (
+        type(value) is tuple and bool(value) and type(value[0]) is Tensor and value[0].is_stream
+    )
+
+
+def labelled(owner: BlockBuilder, x: int, label: str = "") -> Tensor | tuple[Tensor, ...]:
+    """What a label, or else `input`, stands for. Streams are a list of tensors."""
+    if x not in owner.bundles:
+        return Tensor(owner, x, label)
+    streams = enumerate(owner.bundles[x])
+    return tuple([Tensor(owner, t, f"{label or 'input'}[{place}]") for place, t in streams])
 
 
 def plain(value: Value) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -52,11 +52,14 @@ class BlockBuilder:
 
     A block that has arguments has a `derivation` of its own. A group or a stage adds to that of
     the block around it.
+
+    Streams run as one number, a `bundle`, which no node reads or gives. A block that is entered
+    by one has its members as inputs.
     """
 
     __slots__ = (
         *("parent", "derivation", "shapes", "strides", "marks", "nodes", "labels", "inputs"),
-        *("borrows", "_names", "_counts", "_size", "ports"),
+        *("borrows", "_names", "_counts", "_size", "ports", "bundles"),
     )
 
     def __init__(
@@ -86,9 +89,28 @@ class BlockBuilder:
         self._counts: dict[str, int] = {}
         self._size = 0
         self.ports = NO_PORTS
+        self.bundles: dict[int, tuple[int, ...]] = {}
 
     def child(self, entry: int, derivation: Derivation | None = None) -> BlockBuilder:
-        return BlockBuilder(self.shapes[entry], self, entry, derivation)
+        inner = BlockBuilder(self.shapes[entry], self, entry, derivation)
+        if members := self.bundles.get(entry):
+            inner.inputs, base = {}, self.strides[entry]
+            for t in members:
+                stream = inner.tensor(self.shapes[t], over(self.strides[t], base), self.marks[t])
+                inner.inputs[stream] = t
+            inner.bundles[0] = tuple(inner.inputs)
+            inner.ports = NO_PORTS._replace(takes=inner.bundles[0])
+        return inner
+
+    def bundle(self, members: Sequence[int]) -> int:
+        """One number for these streams. It has the shape and the stride of the first."""
+        first = members[0]
+        number = self.tensor(self.shapes[first], self.strides[first], self.marks[first])
+        self.bundles[number] = tuple(members)
+        return number
+
+    def members(self, x: int) -> tuple[int, ...]:
+        return self.bundles.get(x) or (x,)
 
     def tensor(self, shape: Shape = UNKNOWN, stride: Stride = (), mark: int = 0) -> int:
         self.shapes.append(shape)
@@ -109,7 +131,7 @@ class BlockBuilder:
         self.inputs[tensor] = 0
         return tensor
 
-    def borrow(self, owner: BlockBuilder, tensor: int) -> int:
+    def borrow(self, owner: BlockBuilder, tensor: int, label: str = "") -> int:
         """Our number for a tensor of an enclosing block, which becomes one more input."""
         if owner is self:
             return tensor
@@ -117,20 +139,22 @@ class BlockBuilder:
         assert parent is not None, "labels do not outlive their block"
         self.borrows = True
         self.derivation.borrows |= self.derivation is not parent.derivation
-        outer = parent.borrow(owner, tensor)
+        outer = parent.borrow(owner, tensor, label)
         for inner, fed_by in self.inputs.items():
             if fed_by == outer:
                 return inner
         shape, mark = parent.shapes[outer], parent.marks[outer]
-        stride = over(parent.strides[outer], parent.strides[self.inputs[0]])
+        entry = next(iter(self.inputs.values()))
+        stride = over(parent.strides[outer], parent.strides[entry])
         if self.derivation is not parent.derivation:
             express = self.derivation.express
             axes = tuple([express(parent.axis(outer, axis)) for axis in range(len(shape))])
-            steps = tuple(map(express, parent.stride(outer, self.inputs[0])))
-            name = self.derivation.tensor_names.get((parent.derivation.level, mark), "other")
+            steps = tuple(map(express, parent.stride(outer, entry)))
+            name = self.derivation.tensor_names.get((parent.derivation.level, mark), "")
             mark = self.derivation.enter(Entered(shape, axes, steps, name))
         inner = self.tensor(shape, stride, mark)
         self.inputs[inner] = outer
+        self.ports = self.ports._replace(names={**self.ports.names, inner: label})
         return inner
 
     def axis(self, tensor: int, axis: int) -> Derived:
@@ -171,6 +195,8 @@ class BlockBuilder:
             shapes, sources = tuple([known[t] for t in inputs]), tuple([marks[t] for t in inputs])
         if not all(shapes):
             return (self.tensor(),)
+        if self.bundles and (streams := next(filter(None, map(self.bundles.get, inputs)), None)):
+            raise _takes_one(op, len(streams))
         op, results, params, macs, step, carrier = rule_of(op, shapes)
         entry = new(Applied, (op, options, sources, shapes, len(results)))
         mark = self.derivation.record(entry, len(results))
@@ -218,7 +244,7 @@ class BlockBuilder:
             call = new(Called, (callee, arguments, self.marks[inputs[0]]))
             mark = self.derivation.record(call, len(marks))
             marks = list(range(mark, mark + len(marks)))
-        elif block.kind == "stage":
+        elif block.kind == "stage" and not block.ports.takes:
             mark = marks[0]
         base, inner = self.strides[inputs[0]], dict[int, int]()
         for tensor, marked in zip(block.outputs, marks, strict=True):
@@ -231,20 +257,26 @@ class BlockBuilder:
         node = new(Node, (*fields, None, mark))
         if block.kind == "group" and len(block.nodes) == 1 and not (block.labels or block.owns):
             node = self._collapsed(node, block, inner)
+        streams = outputs[: len(block.ports.gives)]
         if role == "label":
-            self.labels[name] = outputs[0]
-            if isinstance(node.target, Block) and not node.weights:
-                for label, tensor in zip(node.target.labels, node.outputs[1:], strict=True):
+            named = {f"{name}[{place}]": tensor for place, tensor in enumerate(streams)}
+            self.labels |= named or {name: outputs[0]}
+            if isinstance(held := node.target, Block) and not node.weights:
+                for label, tensor in zip(held.labels, node.outputs[held.results :], strict=True):
                     self.labels[f"{name}.{label}"] = tensor
         self._append(node, 1 + node.target.size if isinstance(node.target, Block) else 1)
-        return outputs[0]
+        return self.bundle(streams) if streams else outputs[0]
 
     def _collapsed(self, node: Node, group: Block, tensors: dict[int, int]) -> Node:
         """The group's only node in its place. `tensors` has our numbers for the group's."""
         only = group.nodes[0]
-        if only.outputs[0] != group.outputs[0] or not set(only.inputs) <= set(group.inputs):
-            return node
-        if node.weights and only.weights:
+        streams = len(only.target.ports.gives) if isinstance(only.target, Block) else 0
+        if (
+            only.outputs[: streams or 1] != group.outputs
+            or streams != len(group.ports.gives)
+            or not set(only.inputs) <= set(group.inputs)
+            or (node.weights and only.weights)
+        ):
             return node
         for port, tensor in enumerate(only.outputs):
             if tensor not in tensors:
@@ -318,12 +350,22 @@ class BlockBuilder:
             unlabelled = [node.name for node in self.nodes if not node.role]
             if len(self._names.union(unlabelled)) < len(self._names) + len(unlabelled):
                 self._rename()
-        outputs = (result, *self.labels.values())
+        if result in self.bundles:
+            self.ports = self.ports._replace(gives=self.bundles[result])
+        outputs = (*(self.ports.gives or (result,)), *self.labels.values())
         own = not self.parent or self.derivation is not self.parent.derivation
         shapes, strides = tuple(self.shapes), tuple(self.strides)
         parts = (tuple(self.nodes), tuple(self.inputs), outputs, shapes, strides, self.labels)
         origin = (self.derivation if own else None, self.marks, definition)
         return Block(kind, name, arguments, *parts, *origin, None, self.ports)
+
+
+def _takes_one(op: Op, streams: int) -> Fault:
+    return Fault(
+        f"`{op.name}` takes one tensor, but gets {streams} stream{'s' * (streams > 1)}",
+        "run it on every stream with `each { … }`, join them with `add` or `concat`, "
+        "or label them and pick one, as in `name[-1]`",
+    )
 
 
 def too_many_layers(span: Span) -> LimitFault:

@@ -94,7 +94,8 @@ class Entered(NamedTuple):
     shape: Shape
     axes: tuple[Operand, ...]
     stride: tuple[Operand, ...]
-    name: str = "other"
+    name: str = ""
+    """That of the parameter which holds it, if one does."""
 
 
 class Decided(NamedTuple):

@@ -16,7 +16,8 @@ from archdsl.ir.op import Op
 from archdsl.ir.shapes import Shape, Stride
 
 BlockKind: TypeAlias = Literal["network", "block", "stage", "group"]
-"""A group is a labelled chain, a shortcut that is not one block, or a chain repeated by a stage."""
+"""A group is a labelled or shared chain, a shortcut that is not one block, a chain repeated by a
+stage, or a list of chains. The nodes of a list are units, as those of a stage are."""
 Role: TypeAlias = Literal["", "label", "shortcut", "unit"]
 
 
@@ -121,12 +122,14 @@ class Ports(NamedTuple):
     """What a block holds and passes besides one tensor in and one out.
 
     It `owns` the shared weights that it declares. It `takes` and `gives` these tensors as
-    streams, and they are the first of its inputs and outputs.
+    streams, and they are the first of its inputs and outputs. `names` has the label through
+    which it reads each of its further inputs.
     """
 
     owns: tuple[Weights, ...] = ()
     takes: tuple[int, ...] = ()
     gives: tuple[int, ...] = ()
+    names: Mapping[int, str] = {}
 
 
 NO_PORTS = Ports()
@@ -139,8 +142,9 @@ class Block:
     numbers, booleans and lists that it was called with. `strides` are relative to the tensor
     that entered. `labels` maps labels to tensors, those of inner blocks as `outer.inner`.
 
-    A network and a called block have a `derivation`, and `marks` names tensors there. A pruned
-    block leaves those, and its `definition`, to the `draft` that it was cut from.
+    A network and a block that is called on one tensor have a `derivation`, and `marks` names
+    tensors there. A pruned block leaves those, and its `definition`, to the `draft` that it was
+    cut from. Labelled streams are `name[0]`, `name[1]` and so on.
     """
 
     __slots__ = (
@@ -215,6 +219,11 @@ class Block:
     @property
     def owns(self) -> tuple[Weights, ...]:
         return self.ports.owns
+
+    @property
+    def results(self) -> int:
+        """How many of its outputs are its result, before any is pruned. The rest are labels."""
+        return len(self.ports.gives) or 1
 
     def shapes_of(self, tensors: tuple[int, ...]) -> tuple[Shape, ...]:
         return tuple([self.shapes[tensor] for tensor in tensors])

@@ -49,7 +49,7 @@ class _Pruner:
         ports = zip(draft.outputs, node.outputs, strict=True)
         wanted = {inner: outer for inner, outer in ports if outer in live}
         if node.weights:  # Every use of a shared block keeps the same layers.
-            wanted = {draft.outputs[0]: node.outputs[0]}
+            wanted = dict(zip(draft.outputs[: draft.results], node.outputs, strict=False))
         key = (draft, tuple(wanted))
         if key not in self._done:
             self._done[key] = self.block(*key)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from typing import NamedTuple, Protocol
 
-from archdsl.backends.pytorch import printing
+from archdsl.backends.pytorch import printing, streams
 from archdsl.backends.pytorch.forward import Statement
 from archdsl.backends.pytorch.names import MODULE_ATTRIBUTES, Names
 from archdsl.backends.pytorch.opening import Holder, lineage, opened
@@ -16,6 +16,7 @@ from archdsl.ir.formulas.functions import substituted
 from archdsl.ir.formulas.parts import CallPart, LayerPart, Parts, StagePart
 from archdsl.ir.graph import Block, Node, Weights
 from archdsl.ir.op import Op
+from archdsl.ir.ops.merges import Add
 from archdsl.ir.terms import Sum, Term, subtract, variable
 
 IDENTITY = call("nn.Identity")
@@ -69,8 +70,10 @@ def is_sequence(block: Block, has_module: Callable[[Node], bool]) -> bool:
             return False
         if node.role != "unit" and isinstance(node.target, Op) and not has_module(node):
             return False
+        if isinstance(inner := node.target, Block) and streams.is_list(inner):
+            return False
         tensors = node.outputs
-    return tensors == block.outputs and len(tensors) == 1 and block.derivation is None
+    return tensors == block.outputs and len(tensors) == 1 and block.kind in ("group", "stage")
 
 
 class Builders:
@@ -97,7 +100,7 @@ class Builders:
         """The constructor around it builds its submodules, and passes them in."""
         attributes = _attributes(block, [*block.owns, *block.shared])
         steps = self._steps(block, attributes, parts)
-        called = {node.weights for node in steps.block.nodes}
+        called = {streams.shared_by(node) for node in steps.block.nodes}
         given = [(attributes[w], self._reference(w)) for w in block.shared if w in called]
         for weights in block.owns:
             self.shared.pop(weights, None)
@@ -119,14 +122,21 @@ class Builders:
         view, result = opened(block, _opens), list[Statement]()
         holder = Holder(Names(MODULE_ATTRIBUTES | {*attributes.values()}))
         starts: dict[str, int] = {}
+        lists = {view.inputs[: streams.listed_inputs(view)]}
         waiting = [w for w in attributes if w in block.owns or block.kind == "network"]
         homes: list[tuple[int, Weights]] = []
         for node in view.nodes:
             top = lineage(node)[0]
             place = starts.setdefault(top.name, len(result))
-            result.append(self._statement(node, parts(top), attributes, holder))
+            result.append(
+                step := self._statement(node, parts(top), attributes, node.inputs in lists)
+            )
+            lists.add(node.outputs[: step.listed])
+            if step.builder:
+                holder.add(lineage(node), step.builder)
             homes += [(place, weights) for weights in self.shared if weights in waiting]
             waiting = [weights for weights in waiting if weights not in self.shared]
+        result = [_placed(step, holder) if step.builder else step for step in result]
         extras: list[tuple[int, str, Code]] = []
         for place, weights in homes:
             code, local = self.shared[weights], self._references.get(weights, "self.")
@@ -139,21 +149,25 @@ class Builders:
         return Steps(view, result, attributes)
 
     def _statement(
-        self, node: Node, parts: Parts, attributes: dict[Weights, str], holder: Holder
+        self, node: Node, parts: Parts, attributes: dict[Weights, str], is_list: bool
     ) -> Statement:
-        operands = tuple(map(Operand, range(len(node.inputs))))
+        """With `is_list`, its inputs are one list. The call of a submodule has no name yet."""
+        operands = streams.operands(node)
         layer = _layer(node, parts) if isinstance(node.target, Op) else None
         self.reached.add(node.mark)
         if node.weights:
             self._note_shared(node, parts)
             return Statement(node, Call(f"self.{attributes[node.weights]}", operands))
+        if isinstance(node.target, Block) and (weights := streams.one_for_all(node.target)):
+            for item in node.target.nodes:
+                self._note_shared(item, parts)
+            use = call(f"self.{attributes[weights]}", Text("x"))
+            return Statement(node, Text(printing.LIST, (use, Text("for x in {}", operands))))
+        if type(node.target) is Add and is_list:  # The same for any number.
+            return Statement(node, call("add_alike", Call("[", operands)))
         if layer and not is_submodule(node, bool(layer.module), bool(layer.function)):
             return Statement(node, _function(layer))
-        builder = self._builder(node, parts)
-        path = holder.add(node, builder)
-        if node.within:
-            return Statement(node, Call(f"self.{path}", operands))
-        return Statement(node, Call(f"self.{path}", operands), path, builder)
+        return Statement(node, Call("", operands), builder=self._builder(node, parts))
 
     def _note_shared(self, node: Node, parts: Parts) -> None:
         assert node.weights
@@ -183,6 +197,8 @@ class Builders:
             return IDENTITY
         stage = part if block.kind == "stage" and isinstance(part, StagePart) else None
         parts_at = stage.unit if stage else lambda _: parts
+        if container := streams.container(block):
+            return Call(container, _runs([self._builder(unit, parts) for unit in block.nodes]))
         if block.owns or not is_sequence(block, lambda inner: bool(_layer(inner, parts).module)):
             return self._container(block, lambda inner: parts_at(int(inner.name) if stage else 0))
         if block.kind != "stage":
@@ -198,10 +214,7 @@ class Builders:
             if not stage or (id(own), unit.target) not in built:
                 built[id(own), unit.target] = self._builder(unit, own)
             units.append(built[id(own), unit.target])
-        runs = [(unit, len(list(run))) for unit, run in groupby(units)]
-        return Call(
-            "nn.Sequential", tuple([_loop(unit, "", 0, n) if n > 1 else unit for unit, n in runs])
-        )
+        return Call("nn.Sequential", _runs(units))
 
     def _alone(self, node: Node, parts: Parts) -> Code:
         """A module for a stage's unit that is only a function."""
@@ -225,13 +238,46 @@ class Builders:
 
 
 def _opens(node: Node, block: Block) -> bool:
-    """A group that uses shared weights, so that the `forward` around it calls them itself."""
-    if block.kind != "group" or not block.shared or node.weights or block.owns:
+    """Whether the `forward` around a group runs its steps, because no module would read well.
+
+    That is so if it calls shared weights, only joins tensors, or has streams that fit no container.
+    """
+    if node.weights or block.owns or block.derivation or streams.one_for_all(block):
         return False
-    return any(
-        inner.weights or (isinstance(inner.target, Block) and _opens(inner, inner.target))
-        for inner in block.nodes
+    if not block.layers and (node.within or len(block.inputs) + len(block.outputs) > 2):
+        return not block.shared
+    if streams.has_units(block) and (block.kind == "group" or block.ports.takes):
+        return not streams.container(block) or (block.kind == "group" and _calls_shared(block))
+    return block.kind == "group" and (_calls_shared(block) or _only_joins(block))
+
+
+def _only_joins(block: Block) -> bool:
+    """Whether it computes with several tensors, and has no submodule."""
+    return len(block.inputs) > 1 and all(
+        isinstance(op := node.target, Op) and not op.module(*block.shapes_of(node.inputs))
+        for node in block.nodes
     )
+
+
+def _calls_shared(block: Block) -> bool:
+    """Itself or in a group, and not through a block that is handed the weights."""
+    return bool(block.shared) and any(
+        node.weights
+        or (
+            isinstance(inner := node.target, Block)
+            and inner.kind == "group"
+            and _calls_shared(inner)
+        )
+        for node in block.nodes
+    )
+
+
+def _placed(step: Statement, holder: Holder) -> Statement:
+    """The call of a submodule, with its name. One in an opened group is built with the group."""
+    assert isinstance(step.code, Call)
+    path = holder.path(lineage(step.node))
+    step = step._replace(code=Call(f"self{path}", step.code.arguments))
+    return step._replace(builder=None) if step.node.within else step._replace(attribute=path[1:])
 
 
 def _attributes(block: Block, shared: Iterable[Weights]) -> dict[Weights, str]:
@@ -252,6 +298,12 @@ def _function(layer: LayerPart) -> Code:
     if layer.function is None:
         raise ArchError(f"`{layer.op.caption()}` has no PyTorch form")
     return layer.function
+
+
+def _runs(units: list[Code]) -> tuple[Code, ...]:
+    """The units, with a loop for each run of equal ones."""
+    runs = [(unit, len(list(run))) for unit, run in groupby(units)]
+    return tuple([_loop(unit, "", 0, count) if count > 1 else unit for unit, count in runs])
 
 
 def _loop(unit: Code, index: str, start: int, stop: Term) -> Code:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from archdsl.backends.pytorch import printing
+from archdsl.backends.pytorch import printing, streams
 from archdsl.backends.pytorch.builders import IDENTITY, Builders, Instance, Steps
 from archdsl.backends.pytorch.constructor import (
     Constructor,
@@ -154,7 +154,7 @@ class ClassWriter:
             known = f.negated(kinds.is_empty) if kinds.classes else 1
             constructor = Constructor(variants, self._file, known)
             lines = constructor.lines()
-            lines += self._forward(block, constructor.statements, _input_names(form, block))
+            lines += self._forward(block, constructor.statements, _input_names(block))
             words = [block.name, *self._forms.distinction(form)]
             if len(block.name.partition("_")[0]) == 1 and self._forms.is_shortcut(form):
                 words.insert(0, "shortcut")
@@ -170,33 +170,41 @@ class ClassWriter:
         block, statements, _ = group
         attributes = free_attributes(statements)
         given: list[tuple[str, Code]] = []
+        own: list[tuple[str, Code]] = []
         stored: dict[Term, str] = {}
         steps = []
         for step in statements:
             given += step.before
             steps.append(with_attributes(step, attributes, stored, given))
-            given += [(step.attribute, step.builder)] if step.builder else []
+            if step.builder and _is_fixed(step):
+                own.append((step.attribute, step.builder))
+            elif step.builder:
+                given.append((step.attribute, step.builder))
         names = Names({"self", "super", "nn"})
         arguments = [names.take(name) for name, _ in given]
         kinds = [
             code.kind.__name__ if isinstance(code, Symbolic) else "nn.Module" for _, code in given
         ]
         lines = []
-        if given:
+        if given or own:
             declared = [
                 Text("self"),
                 *[Text(f"{a}: {k}") for a, k in zip(arguments, kinds, strict=True)],
             ]
             lines += printing.statement(Call("__init__", tuple(declared)), 1, "def ", ":")
             lines.append(f"{INDENT * 2}super().__init__()")
-            for (attribute, _), argument in zip(given, arguments, strict=True):
-                lines += printing.statement(Text(argument), 2, f"self.{attribute} = ")
+            values = dict(zip(dict(given), map(Text, arguments), strict=True)) | dict(own)
+            for attribute, code in values.items():
+                lines += printing.statement(code, 2, f"self.{attribute} = ")
             lines.append("")
-        lines += self._forward(block, steps, ["other"] * (len(block.inputs) - 1))
-        uses = {function for step in steps for function in printing.functions(step.code)}
+        lines += self._forward(block, steps, _input_names(block))
+        codes = [*[step.code for step in steps], *dict(own).values()]
+        uses = {function for code in codes for function in printing.functions(code)}
         name = self._file.add_class(
             camel_case(block.name.rstrip("0123456789_") or "unit"), lines, uses
         )
+        if len(given) == 1:
+            return Call(name, (given[0][1],))
         return Call(
             name, tuple([keyword(a, code) for a, (_, code) in zip(arguments, given, strict=True)])
         )
@@ -209,16 +217,17 @@ class ClassWriter:
         optional: Sequence[bool] = (),
     ) -> list[str]:
         names = self._file.locals()
-        inputs = [names.take(name) for name in ("x", *others)]
+        taken, given = streams.listed_inputs(block), streams.listed_outputs(block)
+        inputs = [names.take(name) for name in ("xs" if taken else "x", *others)]
         declared = [Text("self")]
-        for place, name in enumerate(inputs):
+        for place, (name, kind) in enumerate(zip(inputs, _types(block.inputs, taken), strict=True)):
             ending = " | None = None" if optional and optional[place] else ""
-            declared.append(Text(f"{name}: torch.Tensor{ending}"))
-        result = ", ".join(["torch.Tensor"] * len(block.outputs))
-        result = f"tuple[{result}]" if len(block.outputs) > 1 else result
+            declared.append(Text(f"{name}: {kind}{ending}"))
+        results = _types(block.outputs, given)
+        result = f"tuple[{', '.join(results)}]" if len(results) > 1 else results[0]
         head = printing.statement(Call("forward", tuple(declared)), 1, "def ", f" -> {result}:")
         if len(head[-1]) > printing.WIDTH:
-            items = [f"{INDENT * 2}torch.Tensor,"] * len(block.outputs)
+            items = [f"{INDENT * 2}{kind}," for kind in results]
             head[-1:] = [f"{INDENT}) -> tuple[", *items, f"{INDENT}]:"]
         return head + Body(block, steps, inputs, names).lines
 
@@ -242,11 +251,36 @@ def _choice(then: Code, test: Term, otherwise: Code) -> Code:
     return then if test else otherwise
 
 
-def _input_names(form: Form, block: Block) -> list[str]:
-    """Those after the first go by the names of the parameters that brought them."""
-    assert block.derivation
-    names = [entered.name for entered in block.derivation.entered]
-    return [names[form.block.inputs.index(tensor) - 1] for tensor in block.inputs[1:]]
+def _types(tensors: tuple[int, ...], listed: int) -> list[str]:
+    return ["list[torch.Tensor]"] * bool(listed) + ["torch.Tensor"] * (len(tensors) - listed)
+
+
+def _is_fixed(step: Statement) -> bool:
+    """Whether it is an activation that a container can build, so that it need not be passed."""
+    is_constant = step.builder is not None and not any(printing.leaves(step.builder))
+    return step.category == "activation" and not step.node.params and is_constant
+
+
+def _input_names(block: Block) -> list[str]:
+    """For those after the first: the parameter that brings or takes each, or else its label."""
+    names = [_input_name(block, t) for t in block.inputs[streams.listed_inputs(block) or 1 :]]
+    stems = [name.rstrip("0123456789_") or name for name in names]
+    return stems if len(set(stems)) == len(stems) else names
+
+
+def _input_name(block: Block, tensor: int) -> str:
+    label = block.ports.names.get(tensor, "")
+    if block.derivation:
+        entered = block.derivation.entered[(block.draft or block).inputs.index(tensor) - 1]
+        label = entered.name or label
+    else:
+        for node in block.nodes:
+            if isinstance(inner := node.target, Block) and tensor in node.inputs[1:]:
+                own = inner.inputs[node.inputs.index(tensor, 1)]
+                label = _input_name(inner, own) if own not in inner.ports.takes else label
+                break
+    name = label.rpartition(".")[2].replace("[", "").replace("]", "")
+    return name if name not in ("", "input") else "other"
 
 
 def _call(target: _Class, part: CallPart, modules: dict[Weights, Code]) -> Code:

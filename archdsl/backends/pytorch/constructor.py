@@ -19,6 +19,7 @@ from archdsl.ir.formulas.parts import Domain, exact, values_of
 from archdsl.ir.terms import Term
 
 _KINDS: dict[Domain, type] = {"flag": bool, "real": Fraction, 0: int, 1: int}
+_SEQUENCES = ("nn.Sequential", "StreamSequence")
 
 
 class Parameter(NamedTuple):
@@ -274,7 +275,7 @@ class Constructor:
 
 def _assignment(attribute: str, code: Code) -> list[Line]:
     """With `if` and `else` where it chooses among submodules, and `for` where it repeats one."""
-    if isinstance(code, Call) and code.function == "nn.Sequential" and code.arguments:
+    if isinstance(code, Call) and code.function in _SEQUENCES and code.arguments:
         *firsts, last = code.arguments
         if isinstance(last, Text) and last.template == printing.UNPACKED_LIST:
             unit, clause = last.parts

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from archdsl.backends.pytorch import printing
 from archdsl.backends.pytorch.names import Names
-from archdsl.ir.code import Code, Operand, Symbolic, Text
+from archdsl.backends.pytorch.streams import listed_inputs, listed_outputs
+from archdsl.ir.code import Call, Code, Operand, Symbolic, Text
 from archdsl.ir.graph import Block, Node
 from archdsl.ir.op import Op
 
@@ -38,6 +39,11 @@ class Statement(NamedTuple):
     @property
     def outputs(self) -> tuple[int, ...]:
         return self.node.outputs
+
+    @property
+    def listed(self) -> int:
+        """How many of its outputs come as one list."""
+        return listed_outputs(self.node.target) if isinstance(self.node.target, Block) else 0
 
     def on(self, inputs: tuple[int, ...]) -> Statement:
         return self._replace(node=self.node._replace(inputs=inputs))
@@ -69,11 +75,25 @@ class Body:
     ) -> None:
         self._block, self._names = block, names
         self._uses = Counter([*(t for step in steps for t in step.inputs), *block.outputs])
-        self._text: dict[int, Code] = dict(zip(block.inputs, map(Text, inputs), strict=True))
-        self._variables = dict(zip(block.inputs[:1], inputs, strict=False))
+        taken, given = listed_inputs(block), listed_outputs(block)
+        self._text: dict[int, Code] = dict(
+            zip(block.inputs[::-1], map(Text, inputs[::-1]), strict=False)
+        )
+        self._variables = {} if taken else {block.inputs[0]: inputs[0]}
         self._spare: list[str] = []
+        self._lists: dict[str, tuple[int, ...]] = {}
+        """The variables that hold streams, with their tensors."""
+        self._running: list[str] = []
+        """Those of them that may be used again."""
+        if taken:
+            self._running.append(self._hold(inputs[0], block.inputs[:taken]))
+        self._labelled: int | None = None
+        """What the last statement gave, if that has a label and one use."""
         self.lines: list[str] = []
-        returns = bool(steps) and steps[-1].outputs == block.outputs and not steps[-1].given
+        last = steps[-1] if steps else None
+        returns = bool(
+            last and (last.outputs, last.listed, last.given) == (block.outputs, given, "")
+        )
         stretches = [list(run) for _, run in groupby(steps, lambda step: step.given)]
         for stretch in stretches:
             if stretch[0].given:
@@ -83,7 +103,9 @@ class Body:
                     stretch, 2, "return " if returns and stretch is stretches[-1] else ""
                 )
         if not returns:
-            self._return([printing.flat(self._text[tensor]) for tensor in block.outputs])
+            texts = [self._text[tensor] for tensor in block.outputs]
+            texts[:given] = [self._whole(Call("[", tuple(texts[:given])))] * bool(given)
+            self._return(texts)
 
     def _straight(self, steps: list[Statement], depth: int, ending: str) -> None:
         """`ending`, if given, goes before the last step in place of its own variables."""
@@ -92,6 +114,9 @@ class Body:
             if ending and not following:
                 self.lines += printing.statement(code, depth, ending)
                 return
+            if step.listed:
+                self.lines += printing.statement(code, depth, self._streams(step, following))
+                continue
             first = step.outputs[0]
             passed_on = (
                 following is not None and self._uses[first] == 1 and first in following.inputs
@@ -101,7 +126,11 @@ class Body:
                 if len(printing.flat(code)) + len(around) <= _NESTED_WIDTH:
                     self._text[first] = code
                     continue
+            # One of several that the next step takes keeps its label, as they do.
+            if following and (len(step.outputs) > 1 or self._labelled in following.inputs):
+                passed_on = passed_on and len(following.inputs) == 1
             targets = [self._target(step.node, t, passed_on and t == first) for t in step.outputs]
+            self._labelled = first if step.node.role == "label" and self._uses[first] == 1 else None
             self.lines += printing.statement(code, depth, f"{', '.join(targets)} = ")
 
     def _read(self, step: Statement) -> Code:
@@ -113,7 +142,43 @@ class Body:
             self._uses[read] -= 1
             if not self._uses[read] and read in self._variables:
                 self._spare.append(self._variables.pop(read))
-        return printing.replaced(step.code, tensor)
+        code = printing.replaced(step.code, tensor)
+        return self._whole(code) if self._lists else code
+
+    def _whole(self, code: Code) -> Code:
+        """The code with a variable's name in the place of a list of all its items."""
+        if isinstance(code, Text) and code.parts:
+            return code._replace(parts=tuple(map(self._whole, code.parts)))
+        if not isinstance(code, Call):
+            return code
+        for name, tensors in self._lists.items() if code.function == "[" else ():
+            first, rest = code.arguments[: len(tensors)], code.arguments[len(tensors) :]
+            if first == tuple([Text(f"{name}[{i}]") for i in range(len(tensors))]):
+                return (
+                    Text(f"{name} + {{}}", (self._whole(Call("[", rest)),)) if rest else Text(name)
+                )
+        return Call(code.function, tuple(map(self._whole, code.arguments)))
+
+    def _hold(self, name: str, tensors: tuple[int, ...]) -> str:
+        self._lists[name] = tensors
+        self._text |= {tensor: Text(f"{name}[{place}]") for place, tensor in enumerate(tensors)}
+        return name
+
+    def _streams(self, step: Statement, following: Statement | None) -> str:
+        """What stands before a step that gives streams."""
+        tensors, others = step.outputs[: step.listed], step.outputs[step.listed :]
+        passed_on = following is not None and all(
+            self._uses[tensor] == following.inputs.count(tensor) for tensor in tensors
+        )
+        spent = [n for n in self._running if not any(self._uses[t] for t in self._lists[n])]
+        if step.node.role == "label" and not passed_on:
+            name = self._names.take(step.node.name)
+        elif spent:
+            name = spent[0]
+        else:
+            self._running.append(name := self._names.take("ys" if self._running else "xs"))
+        targets = [self._hold(name, tensors), *[self._target(step.node, t, False) for t in others]]
+        return f"{', '.join(targets)} = "
 
     def _target(self, node: Node, tensor: int, passed_on: bool) -> str:
         label = None
@@ -124,7 +189,7 @@ class Body:
         if not self._uses[tensor]:
             name = "_"
         elif label and not passed_on:
-            name = self._names.take(label)
+            name = self._names.take(label.replace("[", "_").replace("]", ""))
         else:
             name = self._variables[tensor] = (
                 self._spare.pop() if self._spare else self._names.take("out")
@@ -151,10 +216,13 @@ class Body:
         self._spare = [other for other in self._spare if other != name]
         self._variables[result], self._text[result] = name, Text(name)
 
-    def _return(self, items: list[str]) -> None:
+    def _return(self, items: list[Code]) -> None:
         margin = printing.INDENT * 2
-        if len(whole := f"{margin}return {', '.join(items)}") <= printing.WIDTH or len(items) == 1:
+        whole = f"{margin}return {', '.join(map(printing.flat, items))}"
+        if len(items) == 1:
+            self.lines += printing.statement(items[0], 2, "return ")
+        elif len(whole) <= printing.WIDTH:
             self.lines.append(whole)
         else:
-            inside = [f"{margin}{printing.INDENT}{item}," for item in items]
+            inside = [line for item in items for line in printing.statement(item, 3, after=",")]
             self.lines += [f"{margin}return (", *inside, f"{margin})"]

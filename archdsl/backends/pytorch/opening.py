@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from archdsl.backends.pytorch.names import MODULE_ATTRIBUTES, Names
-from archdsl.ir.code import Call, Code, keyword
+from archdsl.backends.pytorch.printing import ENTRY
+from archdsl.backends.pytorch.streams import has_units, listed_outputs
+from archdsl.ir.code import Call, Code, Constant, Text, call, keyword
 from archdsl.ir.graph import Block, Node
 
 
@@ -38,10 +40,12 @@ def opened(block: Block, opens: Callable[[Node, Block], bool]) -> Block:
     visit(block, None, number)
     outputs = tuple([number[tensor] for tensor in block.outputs])
     labels = {label: number[t] for label, t in block.labels.items() if t in number}
-    gives = tuple([number[tensor] for tensor in block.ports.gives if tensor in number])
+    gives = outputs[: listed_outputs(block)]
     parts = (tuple(nodes), block.inputs, outputs, tuple(shapes), (), labels, block.derivation)
     ports = block.ports._replace(gives=gives)
-    return Block(block.kind, block.name, block.arguments, *parts, ports=ports)
+    return Block(
+        block.kind, block.name, block.arguments, *parts, (), None, block.draft or block, ports
+    )
 
 
 def lineage(node: Node) -> list[Node]:
@@ -52,23 +56,33 @@ def lineage(node: Node) -> list[Node]:
 class Holder:
     """Names the submodules of a class or of an opened group, which keep their state dict keys."""
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Names | None) -> None:
+        """Without `names`, it holds the units of a list or a stage, under their numbers."""
         self._names = names
         self._members: dict[str, tuple[str, Holder | Code]] = {}
 
-    def add(self, node: Node, builder: Code) -> str:
-        """Returns the path to the node's submodule."""
-        return self._add(lineage(node), builder)
+    def add(self, nodes: list[Node], builder: Code) -> None:
+        """`nodes` is the `lineage` of the one that the code builds."""
+        node, *inner = nodes
+        if node.name not in self._members:
+            member: Holder | Code = builder
+            if inner and isinstance(node.target, Block):
+                member = Holder(None if has_units(node.target) else Names(MODULE_ATTRIBUTES))
+            attribute = self._names.take(node.name) if self._names else node.name
+            self._members[node.name] = attribute, member
+        if isinstance(member := self._members[node.name][1], Holder):
+            member.add(inner, builder)
 
-    def _add(self, nodes: list[Node], builder: Code) -> str:
-        name = nodes[0].name
-        if name not in self._members:
-            member = Holder(Names(MODULE_ATTRIBUTES)) if nodes[1:] else builder
-            self._members[name] = self._names.take(name), member
-        attribute, member = self._members[name]
-        if isinstance(member, Holder):
-            return f"{attribute}.{member._add(nodes[1:], builder)}"
-        return attribute
+    def path(self, nodes: list[Node]) -> str:
+        """What follows the holder to reach a node's submodule, once all have been added."""
+        attribute, member = self._members[nodes[0].name]
+        step = f"[{attribute}]" if self._is_list else f'["{attribute}"]'
+        step = f".{attribute}" if self._names else step
+        return step + (member.path(nodes[1:]) if isinstance(member, Holder) else "")
+
+    @property
+    def _is_list(self) -> bool:
+        return all(name == str(place) for place, name in enumerate(self._members))
 
     def groups(self) -> dict[str, tuple[str, Code]]:
         """The attribute and the builder of each opened group, by the name of its node."""
@@ -79,8 +93,13 @@ class Holder:
         }
 
     def _builder(self) -> Code:
-        members = [
-            keyword(attribute, member._builder() if isinstance(member, Holder) else member)
+        built = {
+            attribute: member._builder() if isinstance(member, Holder) else member
             for attribute, member in self._members.values()
-        ]
-        return Call("module_group", tuple(members))
+        }
+        if self._names:
+            return Call("module_group", tuple([keyword(*pair) for pair in built.items()]))
+        if self._is_list:
+            return call("nn.ModuleList", Call("[", tuple(built.values())))
+        entries = [Text(ENTRY, (Constant("", name), code)) for name, code in built.items()]
+        return call("nn.ModuleDict", Call("{", tuple(entries)))

@@ -10,7 +10,9 @@ from archdsl.ir.code import KEYWORD, Call, Code, Constant, Data, Operand, Symbol
 
 WIDTH = 88
 INDENT = "    "
+ENTRY = "{}: {}"
 CHOICE, LIST, UNPACKED_LIST = "{} if {} else {}", "[{} {}]", "*[{} {}]"
+_LITERALS = {"[": ("[", "]"), "{": ("{", "}")}
 
 
 def leaves(code: Code) -> Iterator[Symbolic]:
@@ -67,7 +69,7 @@ def _passed(call: Call) -> list[Code]:
 
 
 def _brackets(call: Call) -> tuple[str, str]:
-    return ("[", "]") if call.function == "[" else (f"{call.function}(", ")")
+    return _LITERALS.get(call.function) or (f"{call.function}(", ")")
 
 
 def flat(code: Code) -> str:
@@ -117,8 +119,9 @@ def _lines(code: Code, depth: int, before: str, after: str, unusual: list[Code])
     def inner(part: Code, before: str = "", after: str = "") -> list[str]:
         return _lines(part, depth + 1, before, after, unusual)
 
-    if isinstance(code, Text) and code.template == KEYWORD:
-        return _lines(code.parts[1], depth, f"{before}{flat(code.parts[0])}=", after, unusual)
+    if isinstance(code, Text) and code.template in (KEYWORD, ENTRY):
+        before += code.template.format(flat(code.parts[0]), "")
+        return _lines(code.parts[1], depth, before, after, unusual)
     if isinstance(code, Text) and code.template in (LIST, UNPACKED_LIST):
         inside = [margin + INDENT + " ".join(map(flat, code.parts))]
         if len(inside[0]) > WIDTH:
@@ -145,8 +148,8 @@ def _lines(code: Code, depth: int, before: str, after: str, unusual: list[Code])
         isinstance(p.parts[-1] if isinstance(p, Text) and p.parts else p, Call) or flat(p)[0] == "*"
         for p in parts
     )
-    if len(parts) == 1 and code.function not in ("[", "__init__"):
+    if len(parts) == 1 and code.function not in (*_LITERALS, "__init__"):
         inside = inner(parts[0])
-    elif len(inside[0]) > WIDTH or code.function == "[" or layers > 1:
+    elif len(inside[0]) > WIDTH or code.function in _LITERALS or layers > 1:
         inside = [line for part in parts for line in inner(part, after=",")]
     return [f"{margin}{before}{opening}", *inside, f"{margin}{closing}{after}"]
