@@ -1,0 +1,1 @@
+"""The decompiler: a running module becomes a spec."""
