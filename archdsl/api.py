@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from archdsl import files, limits
 from archdsl.diagnostics import ArchError, Diagnostic, Note, Source, did_you_mean, listed
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
     from archdsl.backends.figure import Picture
     from archdsl.backends.table.report import Report
+    from archdsl.runtime.layers import Layers
+
+    GivenLayers: TypeAlias = Layers | str | os.PathLike[str] | None
 
 
 def load(spec: str | os.PathLike[str], /, **arguments: object) -> Network:
@@ -51,6 +55,8 @@ class Network:
     def __init__(self, program: Program, settings: dict[str, str], elaborated: Elaborated) -> None:
         self.program, self.settings, self._elaborated = program, settings, elaborated
         self.ir: Graph = elaborated.graph
+        self.layers: Layers | None = None
+        """The classes for its `extern` layers, if it was made by `with_layers`."""
 
     @classmethod
     def of(cls, program: Program, arguments: Mapping[str, object]) -> Network:
@@ -59,7 +65,22 @@ class Network:
 
     def set(self, /, **arguments: object) -> Network:
         """The same spec with these arguments too. No file is read again."""
-        return Network.of(self.program, {**self.settings, **arguments})
+        return Network.of(self.program, {**self.settings, **arguments}).with_layers(self.layers)
+
+    def with_layers(self, layers: GivenLayers) -> Network:
+        """The same network, with classes for its `extern` layers wherever it is built.
+
+        `layers` maps their names to classes, or is the path of a Python file, which is run.
+        """
+        if layers is None:
+            return self
+        if isinstance(layers, str | os.PathLike):
+            from archdsl.runtime.layers import load_layers
+
+            layers = load_layers(layers)
+        network = copy.copy(self)
+        network.layers = layers
+        return network
 
     @property
     def name(self) -> str:
@@ -95,12 +116,17 @@ class Network:
         """The spec and the files that it uses."""
         return self.program.sources
 
+    @property
+    def tolerated(self) -> tuple[Diagnostic, ...]:
+        """What would be an error, had the spec not been stored with a run of an earlier release."""
+        return self._elaborated.tolerated
+
     @cached_property
     def warnings(self) -> tuple[Diagnostic, ...]:
         """What is legal but almost surely a mistake."""
         from archdsl.analysis.warnings import graph_warnings
 
-        graph, draft, _ = self._elaborated
+        graph, draft, _, tolerated = self._elaborated
         assert self.program.network
         start = Note("", self.program.network.name.span)
         found: dict[object, Diagnostic] = {}
@@ -111,7 +137,7 @@ class Network:
             found.setdefault((warning.span, warning.message), warning)
             if len(found) == limits.ERRORS:
                 break
-        return (*unused_parameters(self.program), *found.values())[: limits.ERRORS]
+        return (*tolerated, *unused_parameters(self.program), *found.values())[: limits.ERRORS]
 
     @cached_property
     def graph(self) -> nx.DiGraph[str]:
@@ -135,7 +161,7 @@ class Network:
 
         Its state dict is a subset of the whole network's, under the same keys.
         """
-        graph, draft, parameters = self._elaborated
+        graph, draft, parameters, _ = self._elaborated
         if not labels:
             maps = [feature.name for feature in self.features]
             stages = [n.name for n in graph.root.nodes if _is_stage(n.target) and n.name in maps]
@@ -151,7 +177,7 @@ class Network:
         cut = Elaborated(graph._replace(root=root, output_names=labels), draft, parameters)
         backbone = Network(self.program, self.settings, cut)
         backbone.warnings = self.warnings  # What is cut off here is cut off on purpose.
-        return backbone
+        return backbone.with_layers(self.layers)
 
     def summary(self, by: str = "stage") -> Report:
         """Shapes and costs, with a row for each `stage`, `block` or `layer`."""
@@ -202,17 +228,27 @@ class Network:
         fixed = {name: text for name, text in self.settings.items() if name not in varied}
         return with_settings(self.program.source.name, fixed)
 
-    def source(self, plain: bool = False) -> str:
-        """The PyTorch file that `compile --to torch` writes."""
+    def source(self, plain: bool = False, layers: GivenLayers = None) -> str:
+        """The PyTorch file that `compile --to torch` writes.
+
+        It imports `extern` layers from where `layers` has them, or else from `my_layers`.
+        """
         from archdsl.backends.pytorch import generate
 
-        return generate(self.ir, plain).text
+        if (given := self.with_layers(layers).layers) is None:
+            return generate(self.ir, plain).text
+        from archdsl.runtime.module import origins
 
-    def to_torch(self, plain: bool = False) -> nn.Module:
-        """A new module with fresh weights. `plain` gives the textbook form of the same module."""
+        return generate(self.ir, plain, origins(self.ir, given)).text
+
+    def to_torch(self, plain: bool = False, layers: GivenLayers = None) -> nn.Module:
+        """A new module with fresh weights. `plain` gives the textbook form of the same module.
+
+        `layers` supplies the classes of `extern` layers, as in `with_layers`.
+        """
         from archdsl.runtime.module import build
 
-        return build(self.ir, plain)
+        return build(self.ir, plain, self.with_layers(layers).layers)
 
     def to_json(self) -> str:
         from archdsl.backends.graph_json import to_json

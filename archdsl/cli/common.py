@@ -46,6 +46,15 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_layers(parser: argparse.ArgumentParser) -> None:
+    """Adds `--layers` as `args.layers`, for `Network.with_layers`."""
+    parser.add_argument(
+        "--layers",
+        metavar="FILE",
+        help="a Python file with the classes of the spec's extern layers",
+    )
+
+
 def add_output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="write here, not to standard output")
 

@@ -19,6 +19,7 @@ archdsl compile pyramidnet_a270 --to torch -o net.py
 archdsl compile resnet50 --set classes=10 --plain
 archdsl compile resnet50 --to onnx --weights model.safetensors -o net.onnx
 archdsl compile runs/mine -o mine.onnx
+archdsl compile my.arch --layers my_layers.py -o net.py
 archdsl compile my.arch --to json
 """
 _BY_SUFFIX = {".onnx": "onnx", ".json": "json"}
@@ -28,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("spec", metavar="SPEC", help=f"{common.SPEC_HELP}; or a run's folder")
     common.add_settings(parser)
     common.add_output(parser)
+    common.add_layers(parser)
     parser.add_argument(
         "--to",
         choices=("torch", "onnx", "json"),
@@ -51,7 +53,11 @@ def run(args: argparse.Namespace) -> None:
     if stored and (args.weights or args.settings):
         raise common.UsageError("a run has its own weights and arguments; name its spec instead")
     network = stored.network if stored else common.load(args.spec, args.settings)
+    network = network.with_layers(args.layers if target != "json" else None)
+    if stored:
+        stored.network = network
     read = [*network.sources, *as_sources(stored.files if stored else ())]
+    read += as_sources([args.layers] if args.layers else ())
     content: str | bytes
     if target != "onnx":
         content = network.source(args.plain) if target == "torch" else network.to_json()

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Self
 
 from archdsl.diagnostics import Fault, Span
+from archdsl.elaborate.built_in import IDENTITY
 from archdsl.elaborate.deriving import named
 from archdsl.elaborate.expressions import Evaluator
 from archdsl.elaborate.reporting import Reporter
 from archdsl.elaborate.values import (
     POISON,
+    Chain,
     Defaults,
     Replacements,
     Scope,
@@ -47,6 +49,20 @@ class Context(ABC):
     ) -> int:
         """Runs a value on tensor `x` of a block, and returns the result's number."""
 
+    def check_kept(self, before: Span, step: Value, into: BlockBuilder, x: int, span: Span) -> None:
+        """Refuses a step that starts from a label, and so loses `x`, which `before` gave."""
+        labels = _resumed(step)
+        if not labels or into.shapes[x] is UNKNOWN:
+            return
+        if {*into.members(x)} <= {into.borrow(t.owner, t.number, t.label) for t in labels}:
+            return
+        name, lost = labels[0].label or "input", " ".join(before.text.split())[:40]
+        hint = f"to go on from `{name}`, start a line with it"
+        if name.isidentifier() and name != "input":
+            hint = f"to run its layers again, declare them as `shared {name} = …`; {hint}"
+        message = f"`{name}` stands for its tensor, so here it throws away the result of `{lost}`"
+        self.reporter.refuse_or_tolerate(Fault(message, hint, span))
+
     def record(self, span: Span, into: BlockBuilder, x: int) -> None:
         if self.line_shapes is not None and into.shapes[x] is not UNKNOWN:
             self.line_shapes.setdefault(span, {})[into.shapes[x]] = None
@@ -66,6 +82,16 @@ class Context(ABC):
         block = inner.finish(kind, name, fill(inner))
         self.reporter.work(3 + len(block.outputs) // 4)
         return into.add_block(block, tuple(inner.inputs.values()), span, role and name, role)
+
+
+def _resumed(step: Value) -> list[Tensor]:
+    """The labels from which a step goes on, if it reads nothing else."""
+    while type(step) is Chain:
+        step = next((value for value, _ in step.steps if value is not IDENTITY.bare), None)
+    if type(step) is tuple:
+        items = list(map(_resumed, step))
+        return [label for labels in items for label in labels] if all(items) else []
+    return [step] if type(step) is Tensor else []
 
 
 class Frame:

@@ -27,6 +27,7 @@ from archdsl.elaborate.values import (
     Pending,
     Poisoned,
     Scope,
+    Shared,
     SharedScope,
     Tensor,
     Value,
@@ -325,6 +326,8 @@ class Evaluator:
         value = self._preferring(RUNNABLE, node, scope, defaults)
         if type(value) is not Bound:
             hint = "make it a `block` to give it parameters" if type(value) in RUNNABLE else None
+            if type(value) is Shared:
+                hint = f"it has them all from its declaration; write `x -> {node.span.text}`"
             raise Fault(f"this is {describe(value)}, which takes no arguments", hint, node.span)
         return value
 

@@ -77,7 +77,8 @@ def _free_names(source: Source) -> list[tuple[tree.Name, list[tree.Name], frozen
     free: dict[object, tuple[tree.Name, list[tree.Name], frozenset[str]]] = {}
     for item in parse_file(source).items:
         nodes = list(tree.walk(item))
-        local = frozenset(["input", *(n.text for n in map(tree.declared_name, nodes) if n)])
+        given = ["input", *["output"] * isinstance(item, tree.Extern)]
+        local = frozenset([*given, *(n.text for n in map(tree.declared_name, nodes) if n)])
         keywords = {
             id(node.callee if isinstance(node, tree.Call) else node.target): [
                 argument.keyword for argument in node.arguments if argument.keyword
@@ -87,8 +88,8 @@ def _free_names(source: Source) -> list[tuple[tree.Name, list[tree.Name], frozen
         }
         for name in _uses(item):
             if name.text not in local:
-                given = keywords.get(id(name), [])
-                free.setdefault((name.text, *[k.text for k in given]), (name, given, local))
+                named = keywords.get(id(name), [])
+                free.setdefault((name.text, *[k.text for k in named]), (name, named, local))
     return list(free.values())
 
 

@@ -37,6 +37,7 @@ class Elaborated(NamedTuple):
     graph: Graph
     draft: Block
     parameters: tuple[str, ...]
+    tolerated: tuple[Diagnostic, ...] = ()
 
 
 def elaborate(
@@ -102,6 +103,7 @@ class _Attempt:
     ) -> None:
         self.program, self.network, self.settings = program, network, settings
         self.reporter, self.runner = reporter, Runner(reporter)
+        reporter.tolerated = {} if program.is_stored else None
         self.root = BlockBuilder(UNKNOWN)
         self.runner.evaluator.derivation = self.root.derivation
         self._trial_steps = limits.STEPS
@@ -172,4 +174,5 @@ class _Attempt:
             frozenset(run.interface.optional),
             description(self.program.source),
         )
-        return Elaborated(graph, draft, (*callee.parameters, *callee.inputs))
+        tolerated = tuple((self.reporter.tolerated or {}).values())
+        return Elaborated(graph, draft, (*callee.parameters, *callee.inputs), tolerated)

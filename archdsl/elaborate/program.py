@@ -17,9 +17,13 @@ from archdsl.syntax.parser import parse_file
 
 
 class Program(NamedTuple):
-    """`files` starts with the spec itself, and pairs each file with its top-level scope."""
+    """`files` starts with the spec itself, and pairs each file with its top-level scope.
+
+    One that `is_stored` with a run gets a warning for what has since become an error.
+    """
 
     files: tuple[tuple[tree.File, Scope], ...]
+    is_stored: bool = False
 
     @property
     def source(self) -> Source:

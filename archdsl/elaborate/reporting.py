@@ -34,6 +34,8 @@ class Reporter:
         self.steps_left = limits.STEPS if steps is None else steps
         self._stage_blocks_left = limits.STAGE_BLOCKS if steps is None else 0
         self.entry = entry
+        self.tolerated: dict[Span | None, Diagnostic] | None = None
+        """If set, it collects warnings in place of the errors that an earlier release let pass."""
         self._seen: set[object] = set()
 
     def work(self, steps: int = 1) -> None:
@@ -73,6 +75,11 @@ class Reporter:
             self.faults.append(fault)
             if len(self.diagnostics) == limits.ERRORS:
                 raise LimitFault(f"stopped at the limit of {limits.ERRORS} errors")
+
+    def refuse_or_tolerate(self, fault: Fault) -> None:
+        if self.tolerated is None:
+            raise fault
+        self.tolerated.setdefault(fault.span, self._diagnostic(fault)._replace(severity="warning"))
 
     def _diagnostic(self, fault: Fault) -> Diagnostic:
         trace = [Note(template.format(*values), span) for template, values, span in self.trace]

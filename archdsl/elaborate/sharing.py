@@ -84,7 +84,10 @@ def _difference(before: _Layer | None, now: _Layer | None) -> str | None:
                 f"the {key} of `{now.name}` is {show(had[key])}, "
                 f"and here it would have to be {show(needs[key])}"
             )
-    if before.op != now.op:
+    counts = [op.params(*shapes) for _, op, _, shapes in (before, now)]
+    if counts[0] != counts[1]:
+        return f"`{now.name}` has {counts[0]:,} parameters, and here it would have {counts[1]:,}"
+    if (before.op.name, before.op.values) != (now.op.name, now.op.values):
         return f"`{now.name}` would be `{now.op.caption()}` here, with other options than at first"
     texts = [(op.module(*shapes), op.function(*shapes)) for _, op, _, shapes in (before, now)]
     if texts[0] != texts[1]:

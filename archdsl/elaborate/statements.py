@@ -9,6 +9,7 @@ from typing import Any
 from archdsl.diagnostics import Fault, LimitFault, Span
 from archdsl.elaborate import stages
 from archdsl.elaborate.binding import check_replacement, name_arguments, replaceable
+from archdsl.elaborate.built_in import IDENTITY
 from archdsl.elaborate.context import Context, Frame
 from archdsl.elaborate.describing import describe
 from archdsl.elaborate.interface import Interface
@@ -90,10 +91,14 @@ class BodyRun(Frame):
             self.defaults,
             len(self.reporter.trace),
         )
+        before = None
         for step in chain.steps if type(chain) is tree.Chain else (chain,):
             try:
                 self.reporter.steps_left -= 1  # `apply` checks the limit.
                 value = self.evaluator.step(step, scope, defaults)
+                if before is not None and type(value) is not Bound:
+                    runner.check_kept(before, value, into, x, step.span)
+                before = before if value is IDENTITY.bare else step.span
                 x = runner.apply(value, into, x, defaults, step.span)
             except (Fault, Poisoned) as error:
                 self._recover(error, step.span, depth)

@@ -14,6 +14,7 @@ from archdsl.elaborate.calls import BlockCall, Calls
 from archdsl.elaborate.context import Context
 from archdsl.elaborate.deriving import is_argument, items, pinned
 from archdsl.elaborate.describing import describe, not_a_step, whole_hint
+from archdsl.elaborate.externs import add_extern
 from archdsl.elaborate.habits import refuse_written_input_channels, suspect_arguments
 from archdsl.elaborate.interface import Interface
 from archdsl.elaborate.reporting import Reporter, origins
@@ -69,7 +70,11 @@ class Runner(Context):
             if type(value) is Bound:
                 return self._bound(value, into, x, value.defaults or defaults, span)
             if type(value) is Chain:
+                before = None
                 for step, place in value.steps:
+                    if before is not None and type(step) is not Bound:
+                        self.check_kept(before, step, into, x, place)
+                    before = before if step is IDENTITY.bare else place
                     x = self.apply(step, into, x, value.defaults, place)
                     self.record(place, into, x)
                 return x
@@ -109,6 +114,8 @@ class Runner(Context):
             return self._block(callee, arguments, bound, into, x, defaults, span)
         if callee is IDS:
             raise Fault("`ids` is a kind of input, and no layer", "write `input ids(1024)`")
+        if type(callee) is Written and isinstance(callee.syntax, tree.Extern):
+            return add_extern(self, callee, arguments, bound, into, x, span)
         if callee.noun == "function":
             raise Fault(f"`{callee.name}` is a function, and gives a value rather than a layer")
         raise Fault(

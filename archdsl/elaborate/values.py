@@ -69,9 +69,9 @@ class Intrinsic(Callee):
 
 
 class Written(Callee):
-    """A block, network or function that a spec defines, with the scope that it was written in."""
+    """A block, network, function or `extern` of a spec, with the scope that it was written in."""
 
-    def __init__(self, syntax: tree.Definition | tree.Let, scope: Scope) -> None:
+    def __init__(self, syntax: tree.Definition | tree.Let | tree.Extern, scope: Scope) -> None:
         parameters = syntax.parameters or ()
         super().__init__(
             syntax.name.text,
@@ -81,6 +81,8 @@ class Written(Callee):
         self.syntax, self.scope = syntax, scope
         if isinstance(syntax, tree.Let):
             self.noun = "function"
+        elif isinstance(syntax, tree.Extern):
+            self.noun = "layer"
         elif syntax.is_network:
             self.noun = "network"
             lines = [s for s in syntax.body.statements if isinstance(s, tree.Input)]

@@ -216,6 +216,19 @@ class BlockBuilder:
         self._append(new(Node, (*fields, "", weights, None, mark)), 1)
         return outputs
 
+    def settle_last(self, op: Op, inputs: tuple[int, ...]) -> None:
+        """Puts an opaque layer in the place of the last, whose entry stays as its shape rule."""
+        shapes = [self.shapes[tensor] for tensor in inputs]
+        params, macs = op.params(*shapes), op.macs(*shapes) or 0
+        self.nodes[-1] = self.nodes[-1]._replace(target=op, inputs=inputs, params=params, macs=macs)
+
+    def add_stand_in(self, group: Block, x: int) -> int:
+        """A tensor like the result of a group that ran on `x`, and that stays out of the graph."""
+        self.derivation.stand_ins.append(group)
+        result = group.outputs[0]
+        stride = times(self.strides[x], group.strides[result])
+        return self.tensor(group.shapes[result], stride, group.marks[result])
+
     def own(self, name: str) -> Weights:
         """New shared weights, of which each instance of this block has its own."""
         weights = Weights.new(self._claim(name))

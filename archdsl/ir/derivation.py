@@ -151,6 +151,7 @@ class Derivation:
             "borrows",
             "unrecorded",
             "like",
+            "stand_ins",
             "_decisions",
         ),
     )
@@ -174,6 +175,8 @@ class Derivation:
         """Whether a check that is not among the entries might go another way for other numbers."""
         self.like: Derivation | None = None
         """An earlier one whose entries these are, but for their numbers."""
+        self.stand_ins: list[object] = []
+        """Groups among its entries that are in no node, and only give an `extern` its shape."""
         self._decisions = 0
 
     def argument(self, name: str, value: Scalar) -> Derived:

@@ -175,6 +175,9 @@ class Op(_Frozen):
         if "name" in vars(cls) and not cls.hidden:
             OPS[cls.name] = cls
 
+    def kind_of(self, option: str) -> Kind:
+        return self.options[option].kind
+
     def fitted(self, *inputs: Shape) -> Self:
         """The operation with its options spread over the sides. Refuses other kinds of input."""
         for shape in inputs:

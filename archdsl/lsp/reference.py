@@ -107,6 +107,8 @@ FILE_KEYWORDS = _symbols(
         "block name(a, b = 1) { … }": "A reusable piece. Each use has its own weights.",
         "network Name(a = 1) { … }": "What the file compiles to. `--set` overrides its arguments, "
         "and `network Name = Other(a = 2)` is a variant.",
+        "extern name(a, b) = chain": "A layer whose class the caller supplies. It has the chain's "
+        "shape and counts, or else keeps its input's shape.",
         "let name = value": "A constant, or with parameters a function: `let f(a, b) = a * b`.",
     },
 )

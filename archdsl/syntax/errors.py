@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Sequence, Set
 
@@ -9,6 +10,10 @@ from lark import Token
 
 from archdsl.diagnostics import Fault, Source, Span, did_you_mean, listed
 
+FALSE_BREAKS = "\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+"""All that `str.splitlines` breaks at, besides the line ends themselves."""
+_HIDDEN = re.compile(f"[{FALSE_BREAKS}][^\\S\\n{FALSE_BREAKS}]*[^\\s#]")
+_STRINGS = re.compile(r'#.*|"[^"\n]*"')
 _CHARACTER_HINTS = {
     "\0": "the file may be UTF-16 or binary; save it as UTF-8",
     '"': 'a string ends with `"` on the same line',
@@ -53,6 +58,7 @@ _FORMS = {
     "let": "let n = 3",
     "block": "block name(width, stride = 1) { … }",
     "network": "network Name(classes = 10) { … }",
+    "extern": "extern name(width) = conv(width, 3), params = 100, macs = 200",
     "stage": "stage name: 3 x basic(64)",
     "widen": "widen additive(48) { … }",
     "schedule": "schedule drop = ramp(0.1) { … }",
@@ -74,6 +80,26 @@ def stray_character(source: Source, position: int) -> Fault:
     if (plain := unicodedata.normalize("NFKC", character)) != character and plain.isascii():
         hint = f"write `{plain}`"
     return Fault(f"unexpected character {shown}", hint, Span(source, position, position + 1))
+
+
+def hidden_break(source: Source) -> Fault | None:
+    """For the first character that many editors show as a line break, between two texts.
+
+    It ends no line, so what looks like a statement after it would join a comment or the line.
+    """
+    if not _HIDDEN.search(source.text):
+        return None
+    text = _STRINGS.sub(lambda m: m[0] if m[0][0] == "#" else '"' * len(m[0]), source.text)
+    for match in _HIDDEN.finditer(text):
+        position = match.start()
+        before = source.text[source.text.rfind("\n", 0, position) + 1 : position]
+        if before.strip():
+            return Fault(
+                f"U+{ord(match[0][0]):04X} is a line break in many editors, but ends no line",
+                "replace it with a line end, or with a space",
+                Span(source, position, position + 1),
+            )
+    return None
 
 
 def unexpected(span: Span, before: Sequence[Token], found: Token, accepted: Set[str]) -> Fault:
@@ -112,10 +138,14 @@ def _slip(span: Span, before: Sequence[Token], found: Token, accepted: Set[str])
     if not before and first not in _FOREIGN:
         if found in ("//", "/"):
             return "a comment starts with `#`"
-        if found.type in ("USE", "BLOCK", "NETWORK"):
+        if found.type in ("USE", "BLOCK", "NETWORK", "EXTERN"):
             return f"`{found}` belongs at the top level of the file; is a `}}` missing above?"
         return None
     text = span.source.text
+    if first == "extern" and (
+        found == "." or found in ("from", "import") or found.type == "STRING"
+    ):
+        return "a spec names no Python: supply the class with `--layers my_layers.py`"
     if first in _FOREIGN:
         return _FOREIGN[first]
     if found == "->" and first in ("input", "output"):

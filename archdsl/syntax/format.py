@@ -211,6 +211,7 @@ def _render(words: list[_Word]) -> str:
             continues = word.kind == "ARROW" or (
                 word.kind == "ELSE" and bracket == "{" and not follows_brace
             )
+            continues |= not opened and not word.starts_statement and word.kind == "NAME"
             inner = outer + 1 + continues
             if word.gap[0]:
                 lines[-1] += ["  ", word.gap[0]]

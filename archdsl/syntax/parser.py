@@ -6,15 +6,16 @@ import re
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cache, lru_cache
+from itertools import pairwise
 from typing import Any
 
 from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
 
 from archdsl import limits
-from archdsl.diagnostics import Fault, Source, Span, SpecError
+from archdsl.diagnostics import Fault, Source, Span, SpecError, did_you_mean
 from archdsl.files import GRAMMARS
 from archdsl.syntax import tree
-from archdsl.syntax.errors import stray_character, unexpected
+from archdsl.syntax.errors import hidden_break, stray_character, unexpected
 from archdsl.syntax.tokens import CLOSERS, refine, span_of
 
 _LONGEST_NUMBER = 60
@@ -33,6 +34,8 @@ def parse_expression(source: Source) -> tree.Expression:
 
 def lex(source: Source, keep_all: bool = False) -> Iterator[Token]:
     """The lexer's tokens; with `keep_all`, comments and spaces too."""
+    if fault := hidden_break(source):
+        raise fault
     try:
         yield from _lark().lex(source.text, dont_ignore=keep_all)
     except UnexpectedCharacters as error:
@@ -183,6 +186,21 @@ class _TreeBuilder:
 
     def variant(self, p: list[Any]) -> tree.Variant:
         return tree.Variant(_span(p), _name(p[1]), p[3])
+
+    def extern(self, p: list[Any]) -> tree.Extern:
+        nodes = _nodes(p)
+        parameters = tuple(nodes[0]) if nodes and type(nodes[0]) is _Listed else ()
+        counts = tuple([node for node in nodes if type(node) is tree.Argument])
+        like = next((after for word, after in pairwise(p) if word == "="), None)
+        keywords = [keyword for keyword, _ in counts if keyword]
+        _distinct(keywords, "count")
+        for keyword in keywords:
+            if keyword.text not in ("params", "macs"):
+                hint = did_you_mean(keyword.text, ("params", "macs"))
+                message = f"an `extern` can state `params` and `macs`, but not `{keyword.text}`"
+                raise Fault(message, hint, keyword.span)
+        span = p[0].span.to((counts[-1].value if counts else p[-1]).span)
+        return tree.Extern(span, _name(p[1]), parameters, like, counts)
 
     def let(self, p: list[Any]) -> tree.Let:
         return tree.Let(_span(p), _name(p[1]), tuple(p[2]) if len(p) == 5 else None, p[-1])

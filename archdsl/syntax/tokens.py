@@ -23,9 +23,9 @@ RESERVED = {word: word.upper() for word in ("for", "in", "if", "else", "and", "o
 }
 STATEMENT_WORDS = frozenset(
     {"use", "block", "network", "let", "stage", "widen", "schedule", "default", "replace"}
-    | {"require", "input", "output", "shared"}
+    | {"require", "input", "output", "shared", "extern"}
 )
-_DECLARING_WORDS = frozenset({"shared"})
+_DECLARING_WORDS = frozenset({"shared", "extern"})
 """They are keywords only before a name, so `shared if tied else other` is a chain."""
 _VALUE_ENDS = frozenset({"NAME", "NUMBER", "SHAPE", "RPAR", "RSQB"})
 _VALUE_STARTS = frozenset({"NAME", "NUMBER", "SHAPE", "STRING", "SIGN"})
@@ -74,7 +74,8 @@ def _separators_only(source: Source, raw: Iterable[Token]) -> Iterator[Token]:
     for token in raw:
         if token.type == "NEWLINE":
             in_body = not opened or opened[-1] == "{"
-            if in_body and last not in (None, "->", "{"):
+            continues = last == "," and not opened  # Between the counts of an `extern`.
+            if in_body and last not in (None, "->", "{") and not continues:
                 line_end = line_end or token
             continue
         if line_end and token not in ("->", "}", "{", "else"):

@@ -210,6 +210,16 @@ class Variant(NamedTuple):
     base: Expression
 
 
+class Extern(NamedTuple):
+    """`extern name(parameters) = like, params = …, macs = …`, of which only the name is needed."""
+
+    span: Span
+    name: Name
+    parameters: tuple[Parameter, ...]
+    like: Expression | None
+    counts: tuple[Argument, ...]
+
+
 class File(NamedTuple):
     source: Source
     items: tuple[Item, ...]
@@ -231,7 +241,7 @@ Expression: TypeAlias = (
 Statement: TypeAlias = (
     Line | Stage | Schedule | Default | Replace | Let | Shared | Require | If | For | Input | Output
 )
-Item: TypeAlias = Use | Definition | Variant | Let
+Item: TypeAlias = Use | Definition | Variant | Extern | Let
 
 
 def walk(node: object) -> Iterator[object]:
@@ -250,7 +260,7 @@ def declared_name(node: object) -> Name | None:
     match node:
         case Line() | Stage() | Input():
             return node.label
-        case Let() | Shared() | Parameter() | Definition() | Variant():
+        case Let() | Shared() | Parameter() | Definition() | Variant() | Extern():
             return node.name
         case For() | Comprehension():
             return node.variable

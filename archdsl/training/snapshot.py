@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from pathlib import Path
 
 from archdsl import files
 from archdsl.api import Network
-from archdsl.diagnostics import Source
+from archdsl.diagnostics import Diagnostic, Source
 from archdsl.elaborate.program import link
 from archdsl.syntax import tree
+from archdsl.syntax.errors import FALSE_BREAKS, hidden_break
 
 ENTRY = "network.arch"
 
@@ -42,8 +44,26 @@ def snapshot(network: Network) -> dict[str, str]:
 
 
 def restore(folder: Path) -> Network:
-    library = folder.absolute() / "lib"
-    return Network.of(link(files.read_source(folder / ENTRY), library_folder=library), {})
+    """What an earlier release accepted keeps the meaning that it had, with a warning."""
+    sources = map(files.read_source, sorted(folder.glob("*.arch")))
+    mended = [_as_it_was_read(source) for source in sources if hidden_break(source)]
+    program = link(files.read_source(folder / ENTRY), mended, folder.absolute() / "lib")
+    network = Network.of(program._replace(is_stored=True), {})
+    for diagnostic in network.tolerated:
+        _warn(diagnostic)
+    return network
+
+
+def _as_it_was_read(source: Source) -> Source:
+    fault = hidden_break(source)
+    assert fault
+    _warn(fault.diagnostic()._replace(severity="warning"))
+    return source._replace(text=re.sub(f"[{FALSE_BREAKS}]", " ", source.text))
+
+
+def _warn(diagnostic: Diagnostic) -> None:
+    reason = "the run opens as it was trained, but its spec is now an error"
+    warnings.warn(f"{reason}\n{diagnostic.render()}", stacklevel=4)
 
 
 def _stored_name(number: int, source: Source) -> str:

@@ -110,6 +110,8 @@ def test_an_example_is_the_shipped_network_of_its_name(path):
     example = archdsl.load(path)
     if path.stem == "branches":
         assert example.output_shape == ((2, 64, 64), (2,))
+    elif path.stem == "own_layer":
+        assert (example.output_shape, example.params) == ((10,), 224 + 1168 + 170)
     elif path.stem == "siamese":
         assert example.params == 1595
     else:

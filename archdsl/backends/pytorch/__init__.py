@@ -6,10 +6,11 @@ Of a spec's text, only checked identifiers and escaped strings reach the file.
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from archdsl.backends.pytorch.classes import ClassWriter
-from archdsl.backends.pytorch.definitions import Definitions
+from archdsl.backends.pytorch.definitions import Definitions, Origin
 from archdsl.backends.pytorch.printing import WIDTH
 from archdsl.ir.allocation import collector_paused
 from archdsl.ir.graph import Graph
@@ -24,18 +25,33 @@ else:
 
 
 class Generated(NamedTuple):
+    """`layers` has the global name of the class for each `extern`."""
+
     text: str
     class_name: str
+    layers: dict[str, str]
 
 
 @collector_paused()
-def generate(graph: Graph, plain: bool = False) -> Generated:
-    file = Definitions()
+def generate(
+    graph: Graph, plain: bool = False, origins: Mapping[str, Origin] | None = {}
+) -> Generated:
+    """`origins` says where to import `extern` layers from. With None, the caller sets them."""
+    file = Definitions(origins or {})
     name = ClassWriter(graph, file).write()
     imports, definitions = file.needed_by(name)
+    if file.layers and origins is not None:
+        imports += "\n\n" + "\n".join(_imports(file.layers))
     closing = [] if plain else [_CLOSING.format(name)]
     text = "\n\n\n".join([f"{_docstring(graph)}\n\n{imports}", *definitions, *closing])
-    return Generated(text + "\n", name)
+    return Generated(text + "\n", name, {layer: own for layer, (own, _) in file.layers.items()})
+
+
+def _imports(layers: Mapping[str, tuple[str, Origin]]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for own, (module, name) in sorted(layers.values(), key=lambda layer: layer[1]):
+        names.setdefault(module, []).append(name if name == own else f"{name} as {own}")
+    return [f"from {module} import {', '.join(each)}" for module, each in names.items()]
 
 
 def _docstring(graph: Graph) -> str:

@@ -17,6 +17,7 @@ from archdsl.ir.formulas.parts import CallPart, LayerPart, Parts, StagePart
 from archdsl.ir.graph import Block, Node, Weights
 from archdsl.ir.op import Op
 from archdsl.ir.ops.merges import Add
+from archdsl.ir.ops.opaque import Extern
 from archdsl.ir.terms import Sum, Term, subtract, variable
 
 IDENTITY = call("nn.Identity")
@@ -52,6 +53,9 @@ class Classes(Protocol):
 
     def container(self, steps: Steps) -> Code:
         """Builds a group whose wiring needs a class."""
+
+    def supplied(self, layer: str) -> str:
+        """The name of the caller's class for an `extern`."""
 
     def variable(self, wanted: str) -> str:
         """A name that is free everywhere in the file."""
@@ -186,6 +190,8 @@ class Builders:
         if node.weights:
             self._note_shared(node, parts)
             return self._reference(node.weights)
+        if isinstance(block, Extern) and isinstance(code := _layer(node, parts).module, Call):
+            return Call(self._classes.supplied(block.name), code.arguments)
         if isinstance(block, Op):
             return _layer(node, parts).module or self._alone(node, parts)
         if block.derivation:

@@ -97,6 +97,9 @@ class ClassWriter:
             self._known[key] = _Kinds(classes, empty, is_empty)
         return self._known[key]
 
+    def supplied(self, layer: str) -> str:
+        return self._file.supplied(layer)
+
     def variable(self, wanted: str) -> str:
         return self._file.take(wanted)
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from archdsl.backends.pytorch import helpers, printing
 from archdsl.backends.pytorch.arithmetic import Arithmetic
-from archdsl.backends.pytorch.names import GLOBALS, Names
+from archdsl.backends.pytorch.names import GLOBALS, Names, camel_case
 from archdsl.ir.code import Call, Text
 from archdsl.ir.terms import Atom
+
+USUAL_MODULE = "my_layers"
 
 
 class _Definition(NamedTuple):
@@ -16,8 +19,18 @@ class _Definition(NamedTuple):
     uses: set[str]
 
 
+class Origin(NamedTuple):
+    """Where a file imports the class of an `extern` from."""
+
+    module: str
+    name: str
+
+
 class Definitions:
-    def __init__(self) -> None:
+    def __init__(self, origins: Mapping[str, Origin]) -> None:
+        self._origins = origins
+        self.layers: dict[str, tuple[str, Origin]] = {}
+        """For each `extern`, the global that holds its class, and where that comes from."""
         self._globals = {*GLOBALS, *helpers.names()}
         self._names = Names(frozenset(self._globals))
         self._classes: dict[tuple[str, str], str] = {}
@@ -28,6 +41,13 @@ class Definitions:
         name = self._names.take(wanted)
         self._globals.add(name)
         return name
+
+    def supplied(self, layer: str) -> str:
+        if layer not in self.layers:
+            usual = Origin(USUAL_MODULE, Names(()).take(camel_case(layer)))
+            origin = self._origins.get(layer, usual)
+            self.layers[layer] = self.take(origin.name), origin
+        return self.layers[layer][0]
 
     def locals(self) -> Names:
         """Names that hide no global."""

@@ -55,7 +55,7 @@ class Census:
         if derivation in self._callees:
             return
         callees = self._callees[derivation] = {}
-        groups = [block]
+        groups = [block, *[group for group in derivation.stand_ins if isinstance(group, Block)]]
         for group in groups:
             for node in group.nodes:
                 if type(inner := node.target) is not Block:
@@ -176,7 +176,7 @@ class _Uses:
         for entry in entries:
             if type(entry) is Applied:
                 for name, written in entry.options:
-                    value, kind = vars(entry.op)[name], entry.op.options[name].kind
+                    value, kind = vars(entry.op)[name], entry.op.kind_of(name)
                     least = kind.bounds.get("ge") if type(value) in (int, tuple) else None
                     for operand in written if type(written) is tuple else (written,):
                         self.use(operand, least)  # type: ignore[arg-type]

@@ -212,7 +212,7 @@ class Walk:
                 return (self._option(op, name, items[0], value[0]),) * len(value)
             return tuple([self._option(op, name, *pair) for pair in zip(items, value, strict=True)])
         term = self._settled(self._terms.term(written), value)
-        kind = op.options[name].kind
+        kind = op.kind_of(name)
         if type(value) is int:
             term = self._whole(term, name, kind.bounds["ge"])
         elif type(value) is float and not (op.checks_rates or holds(term, APPROXIMATE)):
