@@ -8,16 +8,18 @@ from __future__ import annotations
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from archdsl.api import Network
+from archdsl.capture import leaves
 from archdsl.diagnostics import ArchError
 from archdsl.ir.graph import Graph
 from archdsl.ir.shapes import Ids, Shape, show
@@ -113,36 +115,33 @@ class _Case(NamedTuple):
 
 
 def _other_sizes(net: Network, model: nn.Module, samples: Mapping[str, Tensor]) -> list[_Case]:
-    """A few other sizes that the module takes, the most irregular first, with its results."""
-    cases: list[_Case] = []
+    """A few other sizes that the module takes, with its results."""
     shapes = dict(zip(net.ir.input_names, net.ir.input_shapes, strict=True))
-    for change in _CHANGES:
-        inputs = {name: _resized(x[:1], shapes[name], change) for name, x in samples.items()}
-        if all(x.shape[1:] == tuple(shapes[name]) for name, x in inputs.items()):
-            continue
-        try:
-            with torch.no_grad():
-                result = model(*inputs.values())
-        except (RuntimeError, ValueError, IndexError, AssertionError, torch.jit.Error):
-            continue
-        cases.append(
-            _Case(inputs, tuple(result) if isinstance(result, tuple | list) else (result,))
-        )
-        if len(cases) == _SIZES_TRIED:
-            break
+
+    @torch.no_grad()
+    def taken(changes: Iterable[tuple[float, int]]) -> Iterator[_Case]:
+        for change in changes:
+            inputs = {name: _resized(x[:1], shapes[name], *change) for name, x in samples.items()}
+            if any(x.shape[1:] != tuple(shapes[name]) for name, x in inputs.items()):
+                with suppress(RuntimeError, ValueError, IndexError, AssertionError):
+                    result = model(*inputs.values())
+                    yield _Case(inputs, tuple(leaves(result, Tensor)))
+
+    # A few pixels more may only be lost to a stride.
+    cases = [*islice(taken([(0.5, 0), (2, 0)]), 1)]
     if not cases:
         raise ArchError(
             f"`{net.name}` takes no other size than {show(net.input_shape)}, as happens when a "
             "`linear` follows `flatten`, or there is a weight for each position",
             "leave out --dynamic-size, and choose the size with --set input=…",
         )
-    return cases
+    return [*cases, *islice(taken((1, change) for change in _CHANGES), _SIZES_TRIED - 1)]
 
 
-def _resized(x: Tensor, shape: Shape, change: int) -> Tensor:
-    """Its own values over again, with each free axis changed by another multiple of `change`."""
+def _resized(x: Tensor, shape: Shape, factor: float, change: int) -> Tensor:
+    """Its values over again, with each free axis scaled, and grown by a multiple of `change`."""
     for times, axis in enumerate(_free_axes(shape), 1):
-        if (length := x.shape[axis] + times * change) > 1:
+        if (length := int(factor * x.shape[axis]) + times * change) > 1:
             x = x.index_select(axis, torch.arange(length) % x.shape[axis])
     return x
 

@@ -161,6 +161,7 @@ def test_a_free_size(shape, body, other, names):
     ("body", "message"),
     [
         ("flatten -> linear(2)", "takes no other size"),
+        ("conv(4, 4, stride = 4, padding = valid) -> tokens -> positions", "takes no other size"),
         ("adaptive_avg_pool(4)", "cannot be written"),
     ],
 )
