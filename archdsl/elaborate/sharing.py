@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from archdsl.diagnostics import Fault, Note, Span
 from archdsl.elaborate.context import Context
+from archdsl.elaborate.deriving import binary
 from archdsl.elaborate.values import Shared
 from archdsl.ir.builder import UNKNOWN, BlockBuilder
 from archdsl.ir.graph import Block
 from archdsl.ir.op import Op
-from archdsl.ir.shapes import Shape, show
+from archdsl.ir.shapes import Ids, Shape, show
 from archdsl.ir.unfold import open_all, unfold
 
 
@@ -38,7 +39,20 @@ def use_shared(runner: Context, shared: Shared, into: BlockBuilder, x: int, span
             _require_same(name, *shared.first, block)
         else:
             shared.first = block, span
+        if block.params and x not in into.bundles:
+            _note_channels(shared, into, x)
     return into.add_block(block, tuple(inner.inputs.values()), span, weights=shared.weights)
+
+
+def _note_channels(shared: Shared, into: BlockBuilder, x: int) -> None:
+    """Holds a class to those of its arguments that give the uses equal channels."""
+    derivation, shape = into.derivation, into.shapes[x]
+    if isinstance(shape, Ids):
+        return
+    channels = into.axis(x, shape.channel_dim - 1)
+    first, entries = shared.channels = shared.channels or (channels, derivation.entries)
+    if entries is derivation.entries and first is not channels and first.value == channels.value:
+        derivation.decide(binary(derivation, "==", channels, first))
 
 
 def _layers(block: Block) -> list[_Layer]:

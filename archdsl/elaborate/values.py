@@ -224,12 +224,14 @@ class Shared:
     """A chain with one set of weights, and the replacements in force where it was declared.
 
     `first` is the block of its first use and the place of that use, which the others must match.
+    `channels` are those that it got there, with the entries of the derivation that they are from.
     """
 
-    __slots__ = ("chain", "first", "replacements", "weights")
+    __slots__ = ("chain", "channels", "first", "replacements", "weights")
 
     def __init__(self, weights: Weights, chain: Chain, replacements: Replacements) -> None:
         self.weights, self.chain, self.replacements = weights, chain, replacements
+        self.channels: tuple[Derived, object] | None = None
         self.first: tuple[Block, Span] | None = None
 
 

@@ -112,6 +112,14 @@ def test_the_class_takes_other_arguments():
     assert {k: v.shape for k, v in built.items()} == {k: v.shape for k, v in wanted.items()}
 
 
+def test_the_class_refuses_arguments_for_which_the_uses_would_not_fit():
+    body = "input 4x8x8\nshared f = conv(3, 1)\nconv(a, 1) -> f -> conv(b, 1) -> f"
+    made = type(archdsl.parse(f"network N(a = 2, b = 2) {{\n{body}\n}}").to_torch())
+    assert made(a=5, b=5).f.in_channels == 5
+    with pytest.raises(ValueError, match="b == a"):
+        made(a=5)
+
+
 def test_a_shared_chain_keeps_the_defaults_and_replacements_of_its_own_place():
     net = network(
         "shared f = conv(4, 3) -> relu\nf\ndefault conv(bias = false)\nreplace relu = gelu\nf"
