@@ -20,7 +20,7 @@ from archdsl import private_torch
 from archdsl.capture.record import Call, Scope, Trace, Value, leaves, substituted
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_FACTS = frozenset(
+FACTS = frozenset(
     """__len__ __hash__ device dim dtype element_size get_device is_complex is_contiguous is_cpu
     is_cuda is_floating_point is_meta is_mps is_nested is_quantized is_sparse itemsize layout ndim
     ndimension nelement numel requires_grad shape size stride""".split()  # noqa: SIM905
@@ -96,7 +96,8 @@ def _keeping_generators(name: str, kwargs: dict[str, Any]) -> AbstractContextMan
     return torch.random.fork_rng(list(devices), device_type="cuda")
 
 
-def _name(function: Any) -> str:
+def name_of(function: Any) -> str:
+    """What `Call.name` is for a function."""
     if isinstance(function, FunctionType):
         if not function.__code__.co_filename.startswith(TORCH_FOLDER):
             return ""
@@ -192,8 +193,8 @@ class _Tracer(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs, name = kwargs or {}, _name(func)
-        if name in _FACTS or (name == "type" and len(args) + len(kwargs) == 1):
+        kwargs, name = kwargs or {}, name_of(func)
+        if name in FACTS or (name == "type" and len(args) + len(kwargs) == 1):
             return func(*args, **kwargs)
         tensors = list(leaves((args, kwargs), Tensor))
         if name == "_assert" and not tensors:
