@@ -143,7 +143,7 @@ def test_layers_that_no_family_uses():
         ),
         (
             "ids(8)",
-            "embedding(9, 8) -> positions(8) -> attention(2, causal = true, rotary = 100)",
+            "embedding(9, 8) -> positions(8) -> attention(2, causal = true, rotary = true)",
             Ids((3,)),
             ["batch", "length"],
         ),

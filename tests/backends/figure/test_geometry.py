@@ -18,7 +18,7 @@ from archdsl.backends.figure.units import Units
 from archdsl.files import shipped_names
 from archdsl.ir.op import Op
 
-MANY_WIRES = ("ddpm_unet",)
+MANY_WIRES = ("ddpm_unet", "hrnet_w18", "retinanet_resnet50")
 """Their figures are true, but need more than a page."""
 SEEDS = [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 400))]
 
