@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from archdsl.cli import tables
+from archdsl.cli import common, tables
 from archdsl.cli.runs import add_data, add_device, as_sources, require_extra
 
 EXAMPLES = """\
@@ -18,6 +18,7 @@ archdsl evaluate runs/* -o results.tex
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", metavar="RUN", nargs="+", help="folders that `train` wrote")
     add_data(parser, " (default: each run's own test images)")
+    common.add_layers(parser)
     add_device(parser)
     tables.add_format(parser)
 
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     require_extra("accelerate", "torchvision")
     from archdsl.training import Run
 
-    runs = [Run(folder) for folder in args.folders]
+    runs = [Run(folder, args.layers) for folder in args.folders]
 
     from archdsl.training import evaluation, processes
 
@@ -36,7 +37,9 @@ def run(args: argparse.Namespace) -> None:
             return
     score = scores[0]
     if len(runs) > 1 or args.output or args.format not in (None, "text", "json"):
-        read = as_sources([*(path for run in runs for path in run.files), *lists])
+        read = as_sources(
+            [*(path for run in runs for path in run.files), *lists, *filter(None, [args.layers])]
+        )
         tables.emit(evaluation.comparison(runs, scores), args, read)
     elif args.format == "json":
         print(json.dumps({"accuracy": score.accuracy, **score._asdict()}))

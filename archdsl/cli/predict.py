@@ -24,6 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "images", metavar="IMAGE_OR_FOLDER", nargs="+", help="folders are searched to any depth"
     )
+    common.add_layers(parser)
     add_device(parser)
     common.add_output(parser)
     parser.add_argument(
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     from archdsl.training import Run
     from archdsl.training.tree import find_images
 
-    stored = Run(args.folder)
+    stored = Run(args.folder, args.layers)
     paths, notes = find_images(args.images)
     for note in notes:
         print(printable(note), file=sys.stderr)
@@ -53,7 +54,9 @@ def run(args: argparse.Namespace) -> None:
         columns = _padded([row.file for row in found]), _padded([row.label for row in found])
         lines = zip(*columns, found, strict=True)
         text = "".join(f"{file}  {label}  {row.probability:.4f}\n" for file, label, row in lines)
-    common.emit(text, args.output, as_sources([*stored.files, *paths]))
+    common.emit(
+        text, args.output, as_sources([*stored.files, *paths, *filter(None, [args.layers])])
+    )
 
 
 def _padded(texts: list[str]) -> list[str]:

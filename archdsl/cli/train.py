@@ -46,6 +46,7 @@ def _source(text: str) -> str:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_spec(parser, nargs="?")
+    common.add_layers(parser)
     add_data(parser)
     add_device(parser)
     parser.add_argument("-o", "--output", metavar="RUN", help="a new folder (default: runs/SPEC)")
@@ -126,8 +127,9 @@ def run(args: argparse.Namespace) -> None:
         if processes.on_first(lambda: bool(resuming)) != bool(resuming):
             raise ArchError(f"some machines have the run `{folder}`, and some do not")
         if folder and resuming:
-            folder, last = jobs.resume(folder, args.data, args.data_dir)
+            folder, last = jobs.resume(folder, args.data, args.data_dir, args.layers)
         else:
+            network = network.with_layers(args.layers)
             data = open_data(args.data, args.data_dir)
             folder, last = jobs.start(args.spec, network, data, options, folder)
         if processes.is_first():

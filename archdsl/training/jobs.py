@@ -104,9 +104,11 @@ def start(
         return _finish(on_first(create), trainer, [])
 
 
-def resume(folder: Path, name: str | None, data_folder: str | None) -> tuple[Path, Epoch]:
+def resume(
+    folder: Path, name: str | None, data_folder: str | None, layers: str | None = None
+) -> tuple[Path, Epoch]:
     """Trains the epochs that a run still lacks. The data may have moved, but not changed."""
-    stored = Run(folder)
+    stored = Run(folder, layers)
     settings, network = stored.settings, stored.network
     with ExitStack() as stack:
 

@@ -7,6 +7,7 @@ unfinished start of our own is ever written over.
 
 from __future__ import annotations
 
+import copy
 import csv
 import io
 import json
@@ -28,19 +29,19 @@ from archdsl.training.tree import find_images
 if TYPE_CHECKING:
     from torch import nn
 
-    from archdsl.api import Network
+    from archdsl.api import GivenLayers, Network
 
-SETTINGS, SPEC, SOURCE = "run.json", "spec", "model.py"
+SETTINGS, SPEC, SOURCE, LAYERS = "run.json", "spec", "model.py", "own_layers.py"
 CHECKPOINT, WEIGHTS = "checkpoint.safetensors", "weights.safetensors"
 IMAGES, METRICS, CURVES = "images.safetensors", "metrics.csv", "curves.svg"
 _MARK, _LOCK, _DRAFTS = ".starting", ".lock", ".????????????????.tmp"
 
 
 class Run:
-    """A run folder, finished or not."""
+    """A run folder, finished or not. `layers` has the classes for its spec's `extern` layers."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: str | os.PathLike[str], layers: GivenLayers = None) -> None:
+        self.folder, self._layers = Path(folder), layers
         if not is_run(self.folder):
             raise ArchError(
                 f"`{folder}` is not a training run: it has no {SETTINGS}",
@@ -56,7 +57,7 @@ class Run:
         """The network as it was trained, whatever has become of its spec since."""
         from archdsl.training.snapshot import restore
 
-        return restore(self.folder / SPEC)
+        return restore(self.folder / SPEC).with_layers(self._layers)
 
     @property
     def metrics(self) -> list[Epoch]:
@@ -107,7 +108,7 @@ class Run:
     @property
     def files(self) -> list[Path]:
         """What the run is made of, which no command may write over."""
-        names = (SETTINGS, CHECKPOINT, WEIGHTS, IMAGES, METRICS, SOURCE)
+        names = (SETTINGS, CHECKPOINT, WEIGHTS, IMAGES, METRICS, SOURCE, LAYERS)
         return [*(self.folder / name for name in names), *(self.folder / SPEC).rglob("*.arch")]
 
     def write_metrics(self, history: Sequence[Epoch]) -> None:
@@ -186,11 +187,23 @@ def create(
     for name, text in snapshot(network).items():
         files.write_whole(folder / SPEC / name, text)
     restore(folder / SPEC)  # A copy that does not load must fail now, not after the training.
-    files.write_whole(folder / SOURCE, network.source())
+    _write_source(folder, network)
     files.write_whole(folder / IMAGES, images)
     files.write_whole(folder / CHECKPOINT, checkpoint)
     files.write_whole(folder / SETTINGS, json.dumps(settings.model_dump(), indent=2) + "\n")
     (folder / _MARK).unlink()
+
+
+def _write_source(folder: Path, network: Network) -> None:
+    """With a copy of the `--layers` file for it to import. Opening a run never runs either."""
+    from archdsl.runtime.layers import LayerFile
+
+    if isinstance(given := network.layers, LayerFile):
+        files.write_whole(folder / LAYERS, given.path.read_bytes())
+        kept = copy.copy(given)
+        kept.path = folder / LAYERS
+        network = network.with_layers(kept)
+    files.write_whole(folder / SOURCE, network.source())
 
 
 @contextmanager

@@ -319,3 +319,33 @@ def test_a_transformers_steps_are_those_of_its_textbook_loop_also_when_resumed()
         optimizer.step()
         scheduler.step()
     torch.testing.assert_close(stored.to_torch()(inputs), model(inputs), rtol=0, atol=1e-4)
+
+
+LAYERS = """import torch
+class Gain(torch.nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.ones(channels))
+    def forward(self, x):
+        return x * self.gain
+"""
+
+
+def test_a_layer_of_ones_own_trains_resumes_and_is_never_run_unasked(capsys, monkeypatch):
+    Path("model.py").write_text(LAYERS)
+    Path("own.arch").write_text(
+        "extern gain\nnetwork Own {\n input 1x8x8\n flatten -> gain -> linear(10)\n}"
+    )
+    line = "train own.arch --data digits --epochs 2 -o run"
+    assert archdsl(line) == 1
+    assert "--layers" in capsys.readouterr().err and not Path("run").exists()
+    stopped_after_an_epoch(f"{line} --layers model.py")
+    assert archdsl("train --resume run") == archdsl("evaluate run") == 1
+    assert archdsl("train --resume run --layers model.py") == 0
+    accuracy = evaluated(capsys, "run --layers run/own_layers.py")["accuracy"]
+    assert accuracy == pytest.approx(Run("run").metrics[-1].test_accuracy, abs=1e-6)
+    assert archdsl("predict run --layers model.py", write_folder(Path("new"), each=1)) == 0
+    monkeypatch.syspath_prepend("run")
+    model = runpy.run_path("run/model.py")["Own"]()
+    model.load_state_dict(load_file("run/weights.safetensors"))
+    assert (model.gain1.gain != 1).any()
