@@ -35,6 +35,7 @@ LIBRARY: str = _C.__file__
 """The shared library through which torch's OpenMP runtime can be found."""
 
 multiply_each: Callable[[list[Tensor], int], Any] = torch._foreach_mul
+add_to_each: Callable[[list[Tensor], int], Any] = torch._foreach_add_
 version: Callable[[Tensor], int] = attrgetter("_version")
 """How often a tensor has been written to. One made in inference mode has no such count."""
 

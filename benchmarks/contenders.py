@@ -17,7 +17,8 @@ from networks import Network
 
 import archdsl
 
-NAMES = ("ours", "stock", "channels_last", "memory_efficient", "compile", "onnxruntime", "plain")
+COMPILED = ("compile", "reduce_overhead")
+NAMES = ("ours", "stock", "channels_last", "memory_efficient", *COMPILED, "onnxruntime", "plain")
 
 
 class Unavailable(Exception):
@@ -131,6 +132,8 @@ def prepare(name, case):
         case.training or (case.device, case.precision) != ("cpu", "fp32")
     ):
         raise Unavailable
+    if name == "reduce_overhead" and case.device != "cuda":
+        raise Unavailable
     model, x, reference = _module(name, case), case.x, None
     if not case.training:
         model = _calibrated(model, x)
@@ -138,17 +141,19 @@ def prepare(name, case):
     if name == "onnxruntime":
         step = _onnxruntime_step(model, x)
         return Contender(step, time.perf_counter() - started)
-    if name == "channels_last":
+    # On a GPU the compiler gets channels-last too: it declines that layout for narrow networks.
+    if name == "channels_last" or (name in COMPILED and case.device == "cuda"):
         model = model.to(memory_format=torch.channels_last)
         x = x.contiguous(memory_format=torch.channels_last)
-    elif name == "compile":
+    if name in COMPILED:
         # Frozen weights let it fold batch norms and pack convolutions, as a deployment would.
-        model = torch.compile(model, options={"freezing": not case.training})
+        options = {"freezing": not case.training, "triton.cudagraphs": name == "reduce_overhead"}
+        model = torch.compile(model, options=options)
     elif name == "ours" and not case.training:
         reference = _inference_step(model, x, case)
         model = archdsl.optimize(model)
     preparation = time.perf_counter() - started
     step = (_training_step if case.training else _inference_step)(model, x, case)
-    if name == "compile" and not case.training:
+    if name in COMPILED and not case.training:
         step = torch._inductor.config.patch(freezing=True)(step)
     return Contender(step, preparation, reference)

@@ -23,7 +23,7 @@ import tables
 import torch
 from measure import measure
 
-_QUICK = [name for name in contenders.NAMES if name not in ("compile", "plain")]
+_QUICK = [name for name in contenders.NAMES if name not in (*contenders.COMPILED, "plain")]
 
 
 def _arguments():

@@ -9,6 +9,7 @@ TITLES = {
     "channels_last": "Channels-last",
     "memory_efficient": "`memory_efficient`",
     "compile": "`torch.compile`",
+    "reduce_overhead": "`reduce-overhead`",
     "onnxruntime": "ONNX Runtime",
     "plain": "`plain=True`",
 }

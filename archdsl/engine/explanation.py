@@ -10,6 +10,7 @@ from torch import nn
 from archdsl.diagnostics import ArchError
 from archdsl.engine.attach import is_sped_up, runner_of
 from archdsl.engine.graph import Node, TorchCall
+from archdsl.engine.operations.fused import FusedUnit
 from archdsl.engine.operations.unit import Unit
 from archdsl.engine.plan import Plan
 from archdsl.engine.runner import Planned, Runner
@@ -87,6 +88,8 @@ def _label(node: Node) -> str:
         return unit.label
     forms = [form for form in (unit.norm and unit.form, unit.layer) if form]
     remarks = [form.remark for form in forms if form.remark]
+    if isinstance(unit, FusedUnit) and unit.failed:
+        remarks.append("in parts because the fused kernel failed its check")
     remarks += ["reading the shared buffer"] * bool(unit.chain)
     remarks += ["its input computed again in backward"] * bool(unit.maker)
     return unit.label + "".join(f", {remark}" for remark in dict.fromkeys(remarks))

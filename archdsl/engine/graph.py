@@ -25,6 +25,8 @@ class Target(NamedTuple):
     """Whether they are quicker with a norm folded into frozen weights."""
     frozen: bool
     """Whether the module's tensors are constants, and no gradient is wanted."""
+    fuses: bool = False
+    """Whether it has kernels that do a norm and a layer at once, and pays for each launch."""
 
 
 class Operation:
@@ -124,6 +126,16 @@ class Graph:
 
     def each(self, kind: type[_Kind]) -> Iterator[tuple[Node, _Kind]]:
         return ((n, n.operation) for n in self.nodes if isinstance(n.operation, kind))
+
+    def lifeline(self) -> set[Node]:
+        """The nodes that every backward pass reaches: none, if several outputs can start one."""
+        wanted = {value for value in self.outputs if value.requires_grad}
+        found: set[Node] = set()
+        for node in reversed(self.nodes if len(wanted) == 1 else ()):
+            if not wanted.isdisjoint(node.outputs):
+                found.add(node)
+                wanted.update(value for value in node.inputs if value and value.requires_grad)
+        return found
 
     def having(self, nodes: Sequence[Node], outputs: Sequence[Value] | None = None) -> Graph:
         return Graph(self.inputs, nodes, self.outputs if outputs is None else outputs)

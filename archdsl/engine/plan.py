@@ -9,7 +9,7 @@ from torch import Tensor
 
 from archdsl.capture import Trace, Value, substituted
 from archdsl.engine.graph import Graph, TorchCall
-from archdsl.engine.kernels.choice import target_for
+from archdsl.engine.kernels.choice import compiling, target_for
 from archdsl.engine.passes import rewrite
 
 
@@ -31,7 +31,11 @@ class Plan:
         places = {value.device for value in values if value.shape}
         if len(places) == 1:
             frozen = frozen and not any(value.requires_grad for value in values)
-            graph = rewrite(graph, target_for(places.pop(), frozen))
+            target = target_for(device := places.pop(), frozen)
+            if target.fuses and any(value.requires_grad for value in found.outputs):
+                with compiling(device):
+                    rewrite(graph, target)
+            graph = rewrite(graph, target)
         self.graph, self._result = graph, found.result
         self.is_rewritten = not all(isinstance(n.operation, TorchCall) for n in graph.nodes)
         owners = [value.root for value in found.outputs]

@@ -20,6 +20,7 @@ from archdsl.engine.guards import key as keys
 from archdsl.engine.guards.inspection import Refusal, inspect
 from archdsl.engine.guards.reach import Inert
 from archdsl.engine.guards.watch import Watch
+from archdsl.engine.kernels.gpu import allows_tf32
 from archdsl.engine.plan import Plan
 from archdsl.engine.replay import Replayer, can_replay
 
@@ -112,7 +113,9 @@ class Runner(Inert):
         if self._splitting.locked():
             return _BUSY
         try:
-            key = modes, module.training, forward, keys.form((args, kwargs), inputs)
+            key: Hashable = modes, module.training, forward, keys.form((args, kwargs), inputs)
+            if inputs and inputs[0].is_cuda:
+                key = key, allows_tf32()
         except keys.Unkeyable as error:
             return Plainly(f"it was given {error}", error.splits)
         if way := self._find(module, key):

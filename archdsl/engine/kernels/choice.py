@@ -5,7 +5,9 @@ No stopwatch has a say, so the same call gives the same bits in every run.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from math import inf, prod
 from typing import TypeVar
@@ -15,7 +17,7 @@ from torch import Tensor
 
 from archdsl.capture import Value, substituted
 from archdsl.engine.graph import Node, Target, TorchCall
-from archdsl.engine.kernels import pieces, proof
+from archdsl.engine.kernels import gpu, pieces, proof
 from archdsl.engine.kernels.cpu import native
 from archdsl.engine.kernels.cpu.launch import ELEMENTS
 from archdsl.engine.kernels.cpu.norms import GeneratedNorm
@@ -34,6 +36,7 @@ from archdsl.engine.operations.folded import Folded
 from archdsl.engine.operations.unit import REFERENCE_NORM, Unit
 
 _PROVED: dict[Hashable, bool] = {}
+_TRIED: ContextVar[set[Hashable] | None] = ContextVar("proofs tried", default=None)
 _MOST_PROOFS_KEPT = 20_000
 _CUDA_ALIGNMENT = 8
 _FAILED = "the faster kernel failed its check"
@@ -42,7 +45,7 @@ _Form = TypeVar("_Form", bound=Form)
 
 def target_for(device: torch.device, frozen: bool) -> Target:
     if is_cuda(device):
-        return Target(CHANNELS_LAST, _CUDA_ALIGNMENT, True, frozen)
+        return Target(CHANNELS_LAST, _CUDA_ALIGNMENT, True, frozen, gpu.is_usable(device))
     # torch's own channels-last norms lose digits on the CPU, so the layout needs our kernels.
     return Target(CHANNELS_LAST if native.machine() else CONTIGUOUS, 1, False, frozen)
 
@@ -55,22 +58,40 @@ def is_cuda(device: torch.device) -> bool:
     return torch.empty(0, device=device).is_cuda
 
 
-def _proved(key: Hashable, values: Sequence[Value | None], prove: Callable[[], bool]) -> bool:
+def proved(key: Hashable, values: Sequence[Value | None], prove: Callable[[], bool]) -> bool:
     forms = [value and (value.shape, value.dtype, value.device) for value in values]
     key = key, *forms, torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
     if (known := _PROVED.get(key)) is None:
+        if (tried := _TRIED.get()) is not None:
+            if key not in tried:
+                tried.add(key)
+                prove()
+            return True
         if len(_PROVED) > _MOST_PROOFS_KEPT:
             _PROVED.clear()
         known = _PROVED[key] = prove()
     return known
 
 
-def _samples(*values: Value | None) -> list[Tensor]:
+@contextmanager
+def compiling(device: torch.device) -> Iterator[None]:
+    """Proofs only ask for their kernels, which are then compiled together. They all hold."""
+    from archdsl.engine.kernels.gpu import launch
+
+    before = _TRIED.set(set())
+    try:
+        with launch.compiling(device):
+            yield
+    finally:
+        _TRIED.reset(before)
+
+
+def samples(*values: Value | None) -> list[Tensor]:
     present = filter(None, values)
     return [proof.sample(v.shape, v.dtype, v.device, seed) for seed, v in enumerate(present)]
 
 
-def _slice(value: Value) -> Value:
+def first_samples(value: Value) -> Value:
     return replace(value, shape=proof.sliced(value)) if len(value.shape) == 4 else value
 
 
@@ -78,13 +99,17 @@ def norm(
     settings: NormSettings, inputs: Sequence[Value | None], grad: bool, target: Target
 ) -> NormForm:
     """`inputs` are the map, its four vectors and the skip."""
-    values = [value and _slice(value) for value in inputs]
+    values = [value and first_samples(value) for value in inputs]
     x, *_ = present = list(filter(None, values))
     form = NormForm(CHANNELS_LAST)
     if not is_cuda(x.device):
         if target.layout is CONTIGUOUS or any(value.dtype not in ELEMENTS for value in present):
             return _plainly(REFERENCE_NORM, "there is no generated kernel for it here")
         form = GeneratedNorm(CHANNELS_LAST)
+    elif target.fuses and gpu.takes(*inputs):
+        from archdsl.engine.kernels.gpu.norms import TritonNorm
+
+        form = TritonNorm(CHANNELS_LAST, remark=gpu.REMARK)
     unit = Unit(settings, None, x.dtype, form)
 
     def affine(gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor) -> Affine:
@@ -104,12 +129,10 @@ def norm(
 
     def prove() -> bool:
         with torch.autocast(x.device.type, enabled=False):
-            return proof.agree(fast, plain, _samples(*values), grad, clear_of_ties)
+            return proof.agree(fast, plain, samples(*values), grad, clear_of_ties)
 
     return (
-        form
-        if _proved((form, settings, grad), values, prove)
-        else _plainly(REFERENCE_NORM, _FAILED)
+        form if proved((form, settings, grad), values, prove) else _plainly(REFERENCE_NORM, _FAILED)
     )
 
 
@@ -122,7 +145,7 @@ def layer(
             return _plainly(reference, "torch's channels-last kernel for it is faulty")
         if not target.frozen and _is_mostly_weights(x, weight):
             return _plainly(reference, "its weights outweigh its input")
-    values = _slice(x), weight and replace(weight, dtype=x.dtype)
+    values = first_samples(x), weight and replace(weight, dtype=x.dtype)
 
     def fast(x: Tensor, weight: Tensor | None = None) -> object:
         return Unit(None, form, x.dtype)(x, *[None] * 5, weight, None)
@@ -132,10 +155,10 @@ def layer(
 
     def prove() -> bool:
         with torch.autocast(x.device.type, enabled=False):
-            return proof.agree(fast, plain, _samples(*values), grad)
+            return proof.agree(fast, plain, samples(*values), grad)
 
-    proved = form == reference or _proved((form, grad), values, prove)
-    return form if proved else _plainly(reference, _FAILED)
+    holds = form == reference or proved((form, grad), values, prove)
+    return form if holds else _plainly(reference, _FAILED)
 
 
 def in_pieces(form: LayerForm, x: Value, out: Value) -> LayerForm:
@@ -177,7 +200,7 @@ def frozen_convolution(
     packs = dtype in (torch.float32, torch.bfloat16) and torch.backends.mkldnn.enabled
     if not packs or conv.layout is CONTIGUOUS or is_cuda(x.device):
         return conv
-    values = replace(_slice(x), dtype=dtype), Value.of(weight)
+    values = replace(first_samples(x), dtype=dtype), Value.of(weight)
 
     def fast(x: Tensor, weight: Tensor) -> Tensor:
         return Packed.of(conv, weight, tuple(x.shape)).forward(x, None, None)
@@ -186,8 +209,8 @@ def frozen_convolution(
         return conv.forward(x, weight, None)
 
     try:
-        if _proved(
-            (Packed, conv), values, lambda: proof.agree(fast, plain, _samples(*values), False)
+        if proved(
+            (Packed, conv), values, lambda: proof.agree(fast, plain, samples(*values), False)
         ):
             return Packed.of(conv, weight, x.shape)
     except AttributeError:  # This torch has no oneDNN.
@@ -202,14 +225,14 @@ def cudnn_fuses(folded: Folded, x: Value, out: Value) -> bool:
         return False
     if dtype is torch.float64 or not torch.backends.cudnn.enabled:
         return False
-    values = _slice(x), _slice(out) if norm.adds else None
+    values = first_samples(x), first_samples(out) if norm.adds else None
     fused = replace(folded, by_cudnn=True)
 
     def prove() -> bool:
         forms = [lambda x, skip=None, form=form: form(x, skip) for form in (fused, folded)]
-        return proof.agree(forms[0], forms[1], _samples(*values), False)
+        return proof.agree(forms[0], forms[1], samples(*values), False)
 
-    return _proved((Folded, folded.layer, norm), (*values, Value.of(folded.weight)), prove)
+    return proved((Folded, folded.layer, norm), (*values, Value.of(folded.weight)), prove)
 
 
 def works_in_layout(node: Node, target: Target) -> bool:
@@ -217,7 +240,7 @@ def works_in_layout(node: Node, target: Target) -> bool:
     call = node.operation
     assert isinstance(call, TorchCall)
     batch = node.x.shape[:1]
-    values = [v and (_slice(v) if v.shape[:1] == batch else v) for v in node.inputs]
+    values = [v and (first_samples(v) if v.shape[:1] == batch else v) for v in node.inputs]
     if call.name == "conv_transpose2d":  # Its weight has no batch.
         values[1:] = node.inputs[1:]
         if node.output.dtype.itemsize == 2 and node.x.shape[-1] == 1 and not is_cuda(node.x.device):
@@ -229,4 +252,4 @@ def works_in_layout(node: Node, target: Target) -> bool:
 
     options = repr(substituted((call.args, call.kwargs), Value, lambda _: None))
     key = call.function, options, node.output.dtype, grad
-    return _proved(key, values, lambda: proof.agree(fast, call, _samples(*values), grad))
+    return proved(key, values, lambda: proof.agree(fast, call, samples(*values), grad))

@@ -100,6 +100,23 @@ class NormForm(Form):
             # Like torch's own update, this is no change to a tensor saved for backward.
             kept.data.mul_(shares[0]).add_(new[: len(kept)], alpha=share)
 
+    def measure(
+        self,
+        x: Tensor,
+        known: Pair | None,
+        running: Pair | None,
+        shares: tuple[float, float, float],
+    ) -> Pair:
+        """The moments, of which those of the first channels may be `known`. Also tracks them."""
+        if known is None:
+            mean, var = self.moments(x)
+        else:
+            mean, var = self.moments(x[:, len(known[0]) :])
+            mean, var = torch.cat([known[0], mean]), torch.cat([known[1], var])
+        if running:
+            self.track((mean, var), running, shares)
+        return mean, var
+
     def forward(
         self, norm: NormSettings, x: Tensor, affine: Affine, skip: Tensor | None, spent: bool
     ) -> Tensor:
@@ -137,6 +154,13 @@ class NormForm(Form):
         return NormGrads(
             grad_x if total is None else total.add_(grad_x), grad_gamma, grad_beta, grad
         )
+
+    def backward_plus(
+        self, norm: NormSettings, x: Tensor, affine: Affine, grad: Tensor, other: Tensor
+    ) -> NormGrads:
+        """For a spent `grad`. Adds `other` to the gradient of `x`, and leaves `other` as it is."""
+        grads = self.backward(norm, x, affine, None, grad, True, None)
+        return grads._replace(x=other + grads.x)
 
 
 def plain_norm(norm: NormSettings, x: Tensor, affine: Affine, skip: Tensor | None) -> Tensor:

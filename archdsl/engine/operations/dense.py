@@ -26,6 +26,8 @@ class Append(Operation):
     layout: torch.memory_format
     opens: bool
     maps: tuple[int, ...]
+    written: bool = False
+    """Whether the one new part was made in its place."""
 
     @property
     def label(self) -> str:  # type: ignore[override]
@@ -44,7 +46,8 @@ class Append(Operation):
             # Through `data`, because the earlier channels have been saved, and do not change.
             buffer, parts = parts[0].data.as_strided(shape, strides), parts[1:]
         for part in parts:
-            buffer.narrow(1, end, part.shape[1]).copy_(part)
+            if not self.written:
+                buffer.narrow(1, end, part.shape[1]).copy_(part)
             end += part.shape[1]
         return buffer.narrow(1, 0, end).data
 

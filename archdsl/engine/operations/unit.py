@@ -20,6 +20,7 @@ from archdsl.engine.kernels.reference import (
     LayerForm,
     NormForm,
     NormSettings,
+    Pair,
     plain_norm,
 )
 from archdsl.engine.operations.backward import is_ordinary
@@ -49,17 +50,17 @@ class Measure(Operation):
         known_mean: Tensor | None,
         known_var: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        x = x.detach()
-        if known_mean is None or known_var is None:
-            mean, var = self.form.moments(x)
-        else:
-            mean, var = self.form.moments(x[:, len(known_mean) :])
-            mean, var = torch.cat([known_mean, mean]), torch.cat([known_var, var])
-        if running_mean is not None and running_var is not None:
-            pixels, new = x.numel() // x.shape[1], self.momentum
-            shares = 1 - new, new, new * pixels / (pixels - 1)
-            self.form.track((mean, var), (running_mean, running_var), shares)
-        return mean, var
+        known, running = pair(known_mean, known_var), pair(running_mean, running_var)
+        return self.form.measure(x.detach(), known, running, self.shares(x))
+
+    def shares(self, x: Tensor) -> tuple[float, float, float]:
+        """Those of the running statistics themselves, of the mean and of the biased variance."""
+        pixels, new = x.numel() // x.shape[1], self.momentum
+        return 1 - new, new, new * pixels / max(pixels - 1, 1)
+
+
+def pair(first: Tensor | None, second: Tensor | None) -> Pair | None:
+    return None if first is None or second is None else (first, second)
 
 
 @dataclass(eq=False)
@@ -67,12 +68,18 @@ class Chain:
     """The identity of one dense block. It marks the gradient memory that its units may add to."""
 
     layout: torch.memory_format
+    channels: int
+    """The width of the buffer."""
+    padded: bool = False
+    """Whether the gradient's memory is that wide too, so that its rows are aligned."""
 
     def owned(self, total: Tensor) -> Tensor:
         """The features' gradient, in memory that only this block's units have."""
         if getattr(total.untyped_storage(), "chain", None) is not self:
-            strides = strides_in(self.layout, total.shape)
-            total = allocated(total, total.shape, strides).copy_(total)
+            batch, width, *sides = total.shape
+            shape = batch, self.channels if self.padded else width, *sides
+            buffer = allocated(total, shape, strides_in(self.layout, shape))
+            total = (buffer[:, :width] if self.padded else buffer).copy_(total)
             vars(total.untyped_storage())["chain"] = self
         return total
 
@@ -134,7 +141,7 @@ class Unit(Operation):
         kept = out if shows_slope else None
         return [first, *inputs[GAMMA:SKIP], kept, inputs[WEIGHT], None, *inputs[INGREDIENTS:]]
 
-    def _activate_again(self, inputs: tuple[Any, ...], ordinary: bool) -> Tensor:
+    def activate_again(self, inputs: tuple[Any, ...], ordinary: bool) -> Tensor:
         if ordinary or self.norm is None:
             return self._activate(inputs)
         return plain_norm(self.norm, inputs[X], Affine(*inputs[GAMMA:SKIP]), inputs[SKIP])
@@ -149,11 +156,11 @@ class Unit(Operation):
         ordinary = is_ordinary(grad) and (total is None or is_ordinary(total))
         x, out, weight = saved[X], saved[SKIP], saved[WEIGHT]
         if self.maker:
-            x = self.maker._activate_again(saved[INGREDIENTS:], ordinary)
+            x = self.maker.activate_again(saved[INGREDIENTS:], ordinary)
         grads: list[Tensor | None] = [None] * len(needs)
         needs_inner = needs[X] or needs[GAMMA] or needs[BETA]
         if self.layer:
-            out = self._activate_again((x, *saved[GAMMA:SKIP], None), ordinary)
+            out = self.activate_again((x, *saved[GAMMA:SKIP], None), ordinary)
             layer = self.layer if ordinary else self.layer.reference()
             wanted = needs_inner, needs[WEIGHT], needs[BIAS]
             inner, grads[WEIGHT], grads[BIAS] = layer.backward(

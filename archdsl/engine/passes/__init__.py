@@ -2,9 +2,11 @@
 
 from archdsl.engine.graph import Graph, Target
 from archdsl.engine.passes.align import align_channels
+from archdsl.engine.passes.batch import batch_small_work
 from archdsl.engine.passes.dense import share_dense_buffers
 from archdsl.engine.passes.forms import choose_forms, split_batches
 from archdsl.engine.passes.freeze import freeze_weights
+from archdsl.engine.passes.fuse import fuse_layers
 from archdsl.engine.passes.layout import insert_borders
 from archdsl.engine.passes.pool_first import pool_first
 from archdsl.engine.passes.rebuild import rebuild_sums
@@ -17,10 +19,12 @@ PASSES = (
     fuse_units,
     align_channels,
     share_dense_buffers,
+    fuse_layers,
     choose_forms,
     rebuild_sums,
     freeze_weights,
     split_batches,
+    batch_small_work,
     insert_borders,
 )
 

@@ -15,6 +15,8 @@ from archdsl.engine.operations.dense import Append
 from archdsl.engine.operations.unit import Chain, Measure, Unit
 from archdsl.ir.ops.merges import Concat
 
+_SECTOR = 16
+"""So many channels in half precision are the least that a GPU reads from memory."""
 _Link = tuple[Node, tuple[Value, ...]]
 """A concatenation, and the parts that it adds."""
 
@@ -85,7 +87,9 @@ def _share(
     changes: dict[Node, list[Node]],
 ) -> None:
     """With `moves_in`, the block's input goes into the buffer before its first reader runs."""
-    width, chain = links[-1][0].output.shape[1], Chain(target.layout)
+    width = links[-1][0].output.shape[1]
+    width += -width % _SECTOR * target.fuses
+    chain = Chain(target.layout, width, target.fuses)
 
     def append(out: Value, *parts: Value, opens: bool = False) -> Node:
         return Node(

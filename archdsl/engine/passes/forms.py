@@ -9,6 +9,7 @@ from archdsl.engine.graph import Graph, Node, Target, like
 from archdsl.engine.kernels import choice
 from archdsl.engine.kernels.maps import CHANNELS_LAST
 from archdsl.engine.operations.borders import Cast, Copy
+from archdsl.engine.operations.fused import FusedUnit
 from archdsl.engine.operations.unit import BETA, BIAS, MEAN, SKIP, WEIGHT, Measure, Unit, X
 from archdsl.engine.operations.widen import Widen
 
@@ -17,8 +18,11 @@ def choose_forms(graph: Graph, target: Target) -> Graph:
     changes: dict[Node, list[Node]] = {}
     for node, unit in graph.each(Unit):
         inputs, casts, grad = list(node.inputs), [], node.output.requires_grad
+        proved = isinstance(unit, FusedUnit) and unit.fusion is not None
         if unit.norm:
-            unit = replace(unit, form=choice.norm(unit.norm, node.inputs[: SKIP + 1], grad, target))
+            if not proved:
+                form = choice.norm(unit.norm, node.inputs[: SKIP + 1], grad, target)
+                unit = replace(unit, form=form)
             if grad and (beta := inputs[BETA]) and not _is_widened(graph, beta):
                 # Plain does not save it, so the caller may update it before backward.
                 inputs[BETA] = copy = like(beta)
@@ -30,7 +34,9 @@ def choose_forms(graph: Graph, target: Target) -> Graph:
                 changes[source] = [replace(source, operation=measure)]
         if unit.layer:
             x = replace(node.x, dtype=unit.dtype)
-            layer = choice.layer(unit.layer, x, inputs[WEIGHT], grad, target)
+            layer = unit.layer
+            if not proved:
+                layer = choice.layer(layer, x, inputs[WEIGHT], grad, target)
             unit = replace(unit, layer=layer)
             for place in WEIGHT, BIAS:
                 value = inputs[place]

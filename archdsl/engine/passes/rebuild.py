@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from archdsl.capture import Value
 from archdsl.engine.graph import Graph, Node, Target
-from archdsl.engine.operations.unit import SKIP, WEIGHT, Unit
+from archdsl.engine.operations.unit import INGREDIENTS, SKIP, WEIGHT, Unit
 
 
 def rebuild_sums(graph: Graph, target: Target) -> Graph:
@@ -30,8 +30,9 @@ def rebuild_sums(graph: Graph, target: Target) -> Graph:
             and not (node.x in graph.outputs or node.x.overwritten)
             and not any(value and value.overwritten for value in source.inputs)
         ):
-            inputs = (*node.inputs, *source.inputs[:WEIGHT])
+            own, extras = node.inputs[:INGREDIENTS], node.inputs[INGREDIENTS:]
+            inputs = (*own, *source.inputs[:WEIGHT], *extras)
             changes[node] = [Node(replace(unit, maker=maker), inputs, node.outputs, True)]
         else:
-            saved.add(node.x)
+            saved.update([node.x, *node.outputs[1:2]])  # The second is `x`, passed on.
     return graph.replacing(changes)
