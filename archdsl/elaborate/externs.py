@@ -6,6 +6,7 @@ from fractions import Fraction
 
 from archdsl import limits
 from archdsl.diagnostics import Fault, Span
+from archdsl.elaborate.built_in import NONE
 from archdsl.elaborate.context import Context
 from archdsl.elaborate.deriving import pinned
 from archdsl.elaborate.describing import describe
@@ -52,6 +53,12 @@ def add_extern(
     scope.names.setdefault("output", Tensor(into, like, "output"))
     for keyword, node in syntax.counts:
         assert keyword
+        if (
+            keyword.text == "macs"
+            and evaluator.value(node, scope, evaluator.no_defaults) is NONE.bare
+        ):
+            counts["macs"] = None
+            continue
         what = f"`{keyword.text}` of `{callee.name}`"
         count = counts[keyword.text] = plain(
             evaluator.typed("whole", what, node, scope, evaluator.no_defaults)

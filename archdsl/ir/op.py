@@ -167,6 +167,8 @@ class Op(_Frozen):
     """Whether its module refuses the same rates as its options do."""
     open_arguments: ClassVar[bool] = False
     """Whether it takes keywords of the user's choice."""
+    is_free: ClassVar[bool] = False
+    """Whether it gives the same values whatever its input is."""
     hidden: ClassVar[bool] = False
     """Made by a statement, and not named in a spec."""
 
@@ -208,6 +210,10 @@ class Op(_Frozen):
 
     def is_identity(self, *inputs: Shape) -> bool:
         """Whether it changes nothing, and so is left out of the graph."""
+        return False
+
+    def is_idle(self) -> bool:
+        """Whether it stays in the graph, but changes nothing with these options."""
         return False
 
     def weights(self, *inputs: Shape) -> WeightShapes:

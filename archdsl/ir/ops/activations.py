@@ -183,6 +183,9 @@ class _Drop(Op):
     def saves(self, *inputs: Shape) -> Saves:
         return "nothing" if self.p else "view"
 
+    def is_idle(self) -> bool:
+        return not self.p
+
 
 class Dropout(_Drop):
     """In training, zeroes each value with probability `p` and scales the rest up.

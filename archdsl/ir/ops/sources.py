@@ -12,7 +12,7 @@ from archdsl.ir.shapes import Shape, Vector, show, written
 class _Source(Op):
     category: ClassVar[Category] = "arithmetic"
     takes = (Shape,)
-    size_ports = (0,)
+    size_ports, is_free = (0,), True
     keeps: ClassVar[Saves] = "constant"
 
 
