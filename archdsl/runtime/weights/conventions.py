@@ -7,16 +7,16 @@ from typing import TypeAlias
 
 _Names: TypeAlias = tuple[str, ...]
 
-_QUERY = ("query", "q", "q_proj", "to_q", "q_lin", "wq")
-_KEY = ("key", "k", "k_proj", "to_k", "k_lin", "wk")
-_VALUE = ("value", "v", "v_proj", "to_v", "v_lin", "wv")
-_OUTPUT = ("output", "o", "o_proj", "to_out", "out_lin", "wo", "out", "out_proj")
+_QUERY = ("query", "q", "q_proj", "to_q", "q_lin")
+_KEY = ("key", "k", "k_proj", "to_k", "k_lin")
+_VALUE = ("value", "v", "v_proj", "to_v", "v_lin")
+_OUTPUT = ("output", "o", "o_proj", "to_out", "out_lin", "out", "out_proj")
 _OUTPUT_TOO = ("proj", "c_proj", "proj_attn", "proj_out")
-GATED = (("gate", "gate_proj"), ("up", "up_proj"))
+_GATED = (("gate", "gate_proj"), ("up", "up_proj"), ("down", "down_proj"))
 AFFINE = ("gamma", "beta")
 
-PARALLEL: tuple[tuple[_Names, ...], ...] = ((_QUERY, _KEY, _VALUE), GATED)
-"""Layers that read one tensor and do different jobs. A job is called by its first name."""
+PARALLEL: tuple[tuple[_Names, ...], ...] = ((_QUERY, _KEY, _VALUE), _GATED)
+"""Layers that may be listed in any order. Each has a job, which goes by its first name."""
 
 RUNNING_ORDER: tuple[tuple[_Names, ...], ...] = (
     (_QUERY, _KEY, _VALUE, _OUTPUT + _OUTPUT_TOO),
@@ -30,6 +30,8 @@ RUNNING_ORDER: tuple[tuple[_Names, ...], ...] = (
     (("self_attn_layer_norm",), ("final_layer_norm",)),
     (("mlp_tokens",), ("mlp_channels",)),
     (("wte",), ("wpe",), ("h",), ("ln_f",)),
+    (("model", "transformer"), ("lm_head",)),
+    (("embed_tokens",), ("layers",), ("norm",)),
     (AFFINE[:1], AFFINE[1:]),
     (("layer_blocks",), ("extra_blocks",)),
 )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from archdsl.runtime.weights.conventions import TIED_OUTPUTS
 from archdsl.runtime.weights.errors import Remedy, WeightsError
 from archdsl.runtime.weights.explicit import classifiers
 from archdsl.runtime.weights.extras import networks
-from archdsl.runtime.weights.layers import Adapter, Layer, Misfit, inside
+from archdsl.runtime.weights.layers import Adapter, Layer, Misfit, inside, misfit
 from archdsl.runtime.weights.matching import new_modules
 from archdsl.runtime.weights.names import place
 from archdsl.runtime.weights.order import Ambiguous
@@ -33,6 +34,17 @@ def explain_misfit(
             counted = place(new[0].rpartition(".")[2])
             when = "if that is new" + ", and not one that is numbered before it" * bool(counted)
             return WeightsError(error.message, Remedy(when, "fresh", tuple(new)))
+
+    sizes = {layer.size for layer in ours}
+    if (layer := error.ours) in adapters and layer and not layer.adapter:
+        # A table of positions may stand anywhere in its module.
+        tables = (x for x in theirs if list(x.entries) == ["weight"] and x.size not in sizes)
+        if table := next((x for x in tables if adapters[layer].takes(x.main.tensor)), None):
+            error = Misfit(misfit(layer, table) or error.message, layer, table)
+    head = next((x for x in theirs if x.name == TIED_OUTPUTS[0] and x.size in sizes), None)
+    if head and error.ours is None and error.theirs and error.theirs.size == head.size:
+        hint = "its output layer is not tied to its embedding, so the spec needs one of its own"
+        return WeightsError(Misfit.left_over(head).message, otherwise=hint)
 
     remedies = []
     parts = [module for module in networks(theirs, ours) if len(module.layers()) < len(theirs)]

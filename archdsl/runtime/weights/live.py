@@ -41,14 +41,17 @@ def fill_from_module(
         return pairs, None
     arguments = _with_varied_ids(arguments, model)
     our_inputs, our_flow = _run_somehow(model, arguments, ours, "model")
-    _, their_flow = _run_somehow(
-        source, _with_channels_of(arguments, ours, theirs), theirs, "source"
-    )
+    try:
+        their_inputs = _with_channels_of(arguments, ours, theirs)
+        _, their_flow = _run_somehow(source, their_inputs, theirs, "source")
+    except ArchError:
+        by_state_dict()  # Weights that do not fit, such as positions, are the likelier cause.
+        raise
     # A layer that `keys` put together is in the graph under the tensor that leads it.
     owners = {id(e.tensor): layer for layer in reversed(theirs) for e in layer.entries.values()}
 
     def in_graph(pairs: Pairs) -> Pairs:
-        found = {layer: owners[id(other.main.tensor)] for layer, other in pairs.items()}
+        found = {layer: owners.get(id(other.main.tensor), other) for layer, other in pairs.items()}
         return {layer: other for layer, other in found.items() if other in their_flow.uses}
 
     def by_graph() -> Pairs:

@@ -10,6 +10,7 @@ from archdsl.runtime.weights.agreement import same_names
 from archdsl.runtime.weights.checkpoint import several_networks
 from archdsl.runtime.weights.extras import networks, without_extras
 from archdsl.runtime.weights.layers import Layer, Misfit, Pairs, Path, check_fit, common_path
+from archdsl.runtime.weights.modules import jobs
 from archdsl.runtime.weights.names import place
 from archdsl.runtime.weights.order import Ambiguous, align
 
@@ -118,14 +119,26 @@ def check_rest(used: list[Layer], theirs: list[Layer], backbone: bool, own_names
     """Refuses layers that are left over, unless the model is the first part of their network."""
     modules = {layer.path[: n + 1] for layer in used for n in range(len(layer.path))}
     read = set(used)
-    for layer in (layer for layer in theirs if layer not in read):
-        if _lengthens_a_stage(layer, modules, own_names):
+    rest = [layer for layer in theirs if layer not in read]
+    attending = jobs(rest)
+    for layer in rest:
+        if _lengthens_a_stage(layer, modules, own_names) or (
+            layer in attending and _follows_a_block(layer, modules)
+        ):
             raise ArchError(
                 f"the checkpoint's {layer.main} is in a block that the model's stage lacks",
                 "the checkpoint is of a deeper network",
             )
         if not backbone:
             raise Misfit.left_over(layer)
+
+
+def _follows_a_block(layer: Layer, used: set[Path]) -> bool:
+    """Whether the innermost numbered module around a layer comes after one that is used."""
+    for depth in reversed(range(len(layer.path) - 1)):
+        if numbered := place(layer.path[depth]):
+            return (*layer.path[:depth], f"{numbered.series}{numbered.number - 1}") in used
+    return False
 
 
 def _lengthens_a_stage(layer: Layer, used: set[Path], own_names: bool) -> bool:

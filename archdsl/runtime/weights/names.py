@@ -21,7 +21,7 @@ LAYER_TYPES = frozenset(
 """Words that say what a layer is, and nothing of which one."""
 _COUNT_UPWARDS = LAYER_TYPES | frozenset(
     {"block", "b", "unit", "stage", "s", "res", "branch", "inception", "mixed"}
-    | {"denselayer", "denseblock", "transition", "down", "enc", "encoder"}
+    | {"denselayer", "denseblock", "transition", "down", "enc", "encoder", "ls", "scale"}
 )
 PARTS = _COUNT_UPWARDS | frozenset(
     {"blocks", "layers", "stages", "features", "body", "stem", "head", "model", "net", "module"}

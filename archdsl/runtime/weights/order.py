@@ -127,7 +127,7 @@ def _by_jobs(ours: list[Layer]) -> list[Layer]:
 def _check_gates(parallel: list[dict[Layer, str]], pairs: Pairs) -> None:
     """A gated MLP is written with either factor first, so the model must say which is the gate."""
     filling = {source: layer for layer, source in pairs.items() if not layer.fresh}
-    for gate, up in (group for group in parallel if "gate" in group.values()):
+    for gate, up, _ in (group for group in parallel if "gate" in group.values()):
         if gate in filling and up in filling and gate.size == up.size and gate.kind[1]:
             a, b = (words(filling[layer].name) for layer in (gate, up))
             if "gate" not in a - b and "up" not in b - a:

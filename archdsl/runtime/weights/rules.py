@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from archdsl.runtime.weights.agreement import Agreement
 from archdsl.runtime.weights.conventions import RUNNING_ORDER, rows_among
+from archdsl.runtime.weights.layers import Size
 from archdsl.runtime.weights.modules import Module, by_number
 from archdsl.runtime.weights.names import SHORTCUTS, place
 
@@ -56,7 +57,7 @@ class Rules:
         if isinstance(module, _Pair) or _is_layer_and_norm(module):
             return [[saved]]
         pairs = _in_pairs(module, adjacent=True)
-        tiers = [saved, _side_parts_free(module), *self._without_the_file(pairs)]
+        tiers = [_tokens_free(module), _side_parts_free(module), *self._without_the_file(pairs)]
         if self._numbers_contradict(module):
             return [tiers[:3], tiers[3:]]
         return [[reading] for reading in tiers]
@@ -115,6 +116,21 @@ def _in_running_order(module: Module) -> Module:
     return ordered
 
 
+def _tokens_free(module: Module) -> Reading:
+    """As saved, but a module lists a class token or positions first, wherever they run."""
+    runs: dict[object, list[Module]] = {None: []}
+    for child in module.children.values():
+        runs.setdefault(_token_size(child), []).append(child)
+    return tuple(Run(tuple(members)) for members in runs.values())
+
+
+def _token_size(module: Module) -> Size | None:
+    layer = module.leaf
+    if layer and layer.is_bare and layer.main.tensor.dim() > 2 and len(layer.main.tensor) == 1:
+        return layer.size
+    return None
+
+
 def _side_parts_free(module: Module) -> Reading:
     """A block may list its shortcut or its scales anywhere. Scales of one size stay in order."""
     main: list[Module] = []
@@ -122,7 +138,7 @@ def _side_parts_free(module: Module) -> Reading:
     for child in module.children.values():
         if child.name in SHORTCUTS:
             side[child] = [child]
-        elif child.leaf and child.leaf.is_scale:
+        elif child.leaf and (child.leaf.is_scale or _token_size(child)):
             side.setdefault(child.leaf.size, []).append(child)
         else:
             main.append(child)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 
 from archdsl.runtime.weights import conventions
+from archdsl.runtime.weights.agreement import same_names
 from archdsl.runtime.weights.layers import Entry, Layer, Path, squeezed
 from archdsl.runtime.weights.modules import jobs
 
@@ -17,6 +18,8 @@ def restated(theirs: list[Layer], ours: list[Layer]) -> list[Layer]:
     """The same values, as views: matrices the right way round, and each layer by itself."""
     if _is_transposed(theirs) and not _is_transposed(ours):
         theirs = [_turned(layer) for layer in theirs]
+    if same_names([layer for layer in ours if not layer.fresh], theirs):
+        return theirs
     return _affine_pairs(_apart(theirs, ours), ours)
 
 
@@ -95,15 +98,18 @@ def _parts(
 def _affine_pairs(theirs: list[Layer], ours: list[Layer]) -> list[Layer]:
     """A scale and a shift are two layers if the model has them as two parameters, and else one."""
     scales = Counter(layer.main.tensor.numel() for layer in ours if layer.is_scale)
-    affine = {layer.main.tensor.numel() for layer in ours if _is_affine(layer)}
+    affine, held = (
+        Counter(x.main.tensor.numel() for x in side if _is_affine(x)) for side in (ours, theirs)
+    )
     by_path = {layer.path: layer for layer in theirs}
     joined: set[Path] = set()
     result: list[Layer] = []
     for layer in theirs:
         count, home = layer.main.tensor.numel(), layer.path[:-1]
-        if scales[count] > 1:
+        if scales[count] > 1 and held[count] >= affine[count]:
             if _is_affine(layer) and (
-                count not in affine or _last(layer) in conventions.AFFINE_NORMS
+                count not in affine
+                or (_last(layer) in conventions.AFFINE_NORMS and held[count] > affine[count])
             ):
                 for name, role in zip(conventions.AFFINE, ("weight", "bias"), strict=True):
                     entries = {"weight": layer.entries[role]}

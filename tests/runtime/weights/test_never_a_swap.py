@@ -28,6 +28,8 @@ UNITS = [
     "residual(shortcut = conv(4, 1)) { conv(4, 1) -> relu }",
     "concat(conv(2, 1), conv(2, 1))",
     "conv(6, 1) -> relu -> conv(4, 1)",
+    "over_positions { attention(2) }",
+    "over_positions { residual { layer_norm -> attention(2) } -> residual { linear(4) } }",
 ]
 SHIPPED = {
     "unet": {"width": 2},
@@ -36,6 +38,9 @@ SHIPPED = {
     "densenet121": {"growth": 2, "blocks": [2, 11, 2, 2]},
     "pyramidnet_a48": {"depth": 20},
     "mobilenet_v2": {},
+    "vit_b_16": {"width": 4, "heads": 2, "depth": 3, "ratio": 1, "classes": 4, "input": "3x32x32"},
+    "gpt2": {"width": 4, "heads": 2, "depth": 3, "words": 4, "context": 4},
+    "ddpm_unet": {"widths": [4, 4], "n": 1, "groups": 2},
 }
 
 
