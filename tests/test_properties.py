@@ -11,9 +11,10 @@ from archdsl import files
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("tensors", [False, True])
 @pytest.mark.parametrize("seed", range(60))
-def test_a_random_spec_runs_with_the_predicted_shapes_and_counts(seed):
-    net = archdsl.parse(any_spec(seed))
+def test_a_random_spec_runs_with_the_predicted_shapes_and_counts(seed, tensors):
+    net = archdsl.parse(any_spec(seed, tensors))
     plain, tuned = net.to_torch(plain=True).double(), net.to_torch().double()
     x = torch.randn(2, *net.input_shape, dtype=torch.double)
     output, params, macs = measure(plain, x)
@@ -62,7 +63,8 @@ def test_damaged_text_gives_a_result_or_a_spec_error(batch):
     flagship = (files.SPECS / "pyramidnet_a270.arch").read_text("utf-8")
     outcomes = set()
     for seed in range(batch * 100, (batch + 1) * 100):
-        text = damaged(flagship if seed % 4 == 0 else (any_spec, wired_spec)[seed % 2](seed), seed)
+        text = wired_spec(seed) if seed % 2 else any_spec(seed, seed % 8 == 2)
+        text = damaged(flagship if seed % 4 == 0 else text, seed)
         try:
             net = archdsl.parse(text)
         except archdsl.SpecError as error:

@@ -49,7 +49,7 @@ def test_shipped_specs(name):
 def test_random_specs(start):
     replayed = 0
     for seed in range(start, start + 50):
-        replayed += replays_in(files.text_source(any_spec(seed), "any"), {})
+        replayed += replays_in(files.text_source(any_spec(seed, seed % 2), "any"), {})
         arguments = any_arguments(random.Random(seed))
-        replayed += replays_in(files.text_source(sized_spec(seed), "sized"), arguments)
+        replayed += replays_in(files.text_source(sized_spec(seed, seed % 2), "sized"), arguments)
     assert replayed > 100

@@ -87,3 +87,24 @@ def test_the_padded_layers_script_trace_and_export():
     exported = torch.export.export(model, (x,)).module()
     for other in (torch.jit.script(model), torch.fx.symbolic_trace(model), exported):
         torch.testing.assert_close(other(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("layer", "options"),
+    [
+        ("avg_pool(2, ceil = true)", (2, 2, 0, True)),
+        ("avg_pool(3, 2, 1)", (3, 2, 1)),
+        ("avg_pool(3, 2, 1, ceil = true, count_padding = false)", (3, 2, 1, True, False)),
+    ],
+)
+@pytest.mark.parametrize("short", [0, 1, 2])
+def test_a_3d_average_takes_a_side_that_is_shorter_than_its_kernel(layer, options, short):
+    """Each window then holds the one slice, and whatever padding counts."""
+    flat = torch.randn(2, 3, 5, 6)
+    x = flat.unsqueeze(2 + short)
+    expected = F.avg_pool2d(flat, *options).unsqueeze(2 + short) / (3 if len(options) == 3 else 1)
+    model = network(x.shape[1:], layer).to_torch(plain=True)
+    for form in (model, torch.jit.script(model), torch.fx.symbolic_trace(model)):
+        torch.testing.assert_close(form(x), expected)
+    x = torch.randn(2, 3, 4, 5, 6)
+    torch.testing.assert_close(model(x), F.avg_pool3d(x, *options))

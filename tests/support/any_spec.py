@@ -39,12 +39,42 @@ block levels(n, width) {
 """
 
 
+def _tensor_layer(rng):
+    """It takes any map and gives one with as many sides."""
+    w, k, s = rng.randint(1, 9), rng.randint(1, 4), rng.randint(1, 2)
+    same, axes = rng.choice(["same", "same_tf"]), rng.choice(["channels", "positions"])
+    reduced = f'{rng.choice(["mean", "max", "min", "sum", "variance", "l2_norm"])}("{axes}")'
+    operand = rng.choice(["tanh", "0.5", reduced, "global_avg_pool", "parameter(1, init = 2)"])
+    mode = rng.choice(["reflect", "replicate", "circular"])
+    return rng.choice(
+        [
+            f"conv({w}, {k}, stride = {s}, padding = {same})",
+            f"pad(1, mode = replicate) -> conv({w}, {k}, padding_mode = {mode})",
+            f"pad(1) -> pad(2, 0, mode = {mode}) -> max_pool(3, 1)",
+            f"{rng.choice(['max', 'avg'])}_pool({k}, {s}, {same})",
+            f"(identity {rng.choice('+-*')} {operand})",
+            f"({operand} - identity) / (abs + 1)",
+            f"{rng.choice(['min', 'max'])}(identity, {operand})",
+            f"conv({w}, 1) * (global_max_pool -> flatten -> linear({w}))",
+            f"conv({w}, 1) + parameter({w}, truncated_normal(0.1)) * indices({w})",
+            "conv(2, 1) -> identity * constant([0.5, -2])",
+            rng.choice(["sin", "cos(-identity)", "exp(tanh)", "log(sqrt(identity ** 2 + 1))"]),
+            rng.choice(["rms_norm", "grn", "channel_scale(bias = true)", "dropout(0.1, true)"]),
+            f'conv({2 * w}, 1) -> rearrange("b (g c) ... -> b (c g) ...", g = 2)',
+            f'conv(3, 1) -> einsum(identity, parameter([{w}, 3], 1), "b c ..., d c -> b d ...")',
+        ]
+    )
+
+
 def _layer(rng):
-    w, k = rng.randint(1, 9), rng.choice([1, 2, 3, 5, [1, 3]])
+    if rng.has_tensors and rng.random() < 0.6:
+        return _tensor_layer(rng)
+    w, k = rng.randint(1, 9), rng.choice([1, 2, 3, 5, [1, 3, 2][: rng.sides]])
+    strides = [1, 2, [2, 1, 1][: rng.sides]]
     return rng.choice(
         [
             f"conv({w}, {k})",
-            f"conv({w}, 3, stride = {rng.choice([1, 2, [2, 1]])}, dilation = {rng.randint(1, 2)})",
+            f"conv({w}, 3, stride = {rng.choice(strides)}, dilation = {rng.randint(1, 2)})",
             f"conv({2 * w}, 1) -> conv(4, 3, groups = 2, bias = false) -> channel_shuffle(2)",
             f"conv_transpose({w}, 2, stride = 2) -> avg_pool(2)",
             "max_pool(3, stride = 2, padding = 1)",
@@ -85,10 +115,19 @@ def _statement(rng, name, labels):
     return rng.choice(choices)
 
 
-def any_spec(seed):
+class Draws(random.Random):
+    """With `tensors`, a spec has one to three sides, any padding, and arithmetic."""
+
+    def __init__(self, seed, tensors):
+        super().__init__(seed)
+        self.has_tensors, self.sides = tensors, self.randint(1, 3) if tensors else 2
+
+
+def any_spec(seed, tensors=False):
     """The text of a valid spec."""
-    rng = random.Random(seed)
-    lines, labels = [f"input {rng.randint(1, 4)}x{rng.randint(6, 8)}x{rng.randint(6, 14)}"], []
+    rng = Draws(seed, tensors)
+    shape = [rng.randint(1, 4), rng.randint(6, 8), rng.randint(6, 14), 4][: 1 + rng.sides]
+    lines, labels = [f"input {'x'.join(map(str, shape))}"], []
     for i in range(rng.randint(1, 6)):
         lines.append(_statement(rng, f"s{i}", labels))
         labels += [f"s{i}"] * bool(re.search(rf"\bs{i}:", lines[-1]))

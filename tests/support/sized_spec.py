@@ -1,8 +1,6 @@
 """Seeded random specs whose every size is an expression, and random arguments for them."""
 
-import random
-
-from support.any_spec import PRELUDE
+from support.any_spec import PRELUDE, Draws
 
 BLOCKS = """
 let halved(width, least = 2) = max(least, round(width / 2))
@@ -59,6 +57,16 @@ block preact(width, stride = 1, rate = 0) {
     if rate != 0 { dropout(rate) }
   }
 }
+block scaled(width, start) {
+  conv(width, 1) * parameter(width, start) + max(mean("channels"), start)
+}
+block stepped(width) {
+  let step = mean("channels positions") -> flatten
+  input + (step -> sinusoid(2 * width + 2) -> linear(input.channels))
+}
+block projected(width) {
+  einsum(input, parameter([width, input.channels], normal(0.1)), "b c ..., d c -> b d ...")
+}
 block outer(width, inner = unit) {
   default conv(bias = width > 4)
   inner(width) -> inner(width + 1, shortcut = A)
@@ -85,19 +93,44 @@ _COUNTS = ["n", "n", "counts[0]", "counts[1] + 1", "ceil(f * 2)", "1", "2", "3"]
 _CONDITIONS = ["w > 3", "p != 0", "s == 1 or w == 4", "not (f < 1 and n > 1)", "k % 2 == 1"]
 
 
+def _tensor_statement(rng, name, w, n):
+    same, mode = rng.choice(["same", "same_tf"]), rng.choice(["zeros", "reflect", "circular"])
+    step = rng.choice(
+        [
+            f"conv({w}, k, stride = s, padding = {same}, padding_mode = {mode})",
+            f"{rng.choice(['max', 'avg'])}_pool(k, s, {same})",
+            f"pad(s, k - 1, {mode})",
+            f"(tanh - p) ** s / sqrt({w}) + f",
+            f"conv({w}, 1) {rng.choice('+-*')} conv({rng.choice([w, 1, 's'])}, 1)",
+            f"identity {rng.choice('+*')} {rng.choice(['global_avg_pool', 'avg_pool(k, 1)'])}",
+            f"scaled({w}, f)",
+            f"stepped({w}) -> grn -> rms_norm",
+            "conv(3, 1) * constant([f, p, 1])",
+            f'conv(k * ({w}), 1) -> rearrange("b (g c) ... -> b (c g) ...", g = k)',
+            f"projected({w})",
+        ]
+    )
+    repeats = "stride" not in step and "_pool(k, s" not in step and rng.random() < 0.4
+    return f"stage {name}: {n} x {step}" if repeats else f"{name}: {step}"
+
+
 def _statement(rng, name, labels):
     w, other, n = rng.choice(_WIDTHS), rng.choice(_WIDTHS), f"({rng.choice(_COUNTS)})"
     stride, shortcut = rng.choice(["1", "s", "2"]), rng.choice(["B", "C", "D", "none"])
     padding = rng.choice(["A", "A_both", "pool_pad", "B"])
     widening = rng.choice(["additive(alpha)", "multiplicative(1 + f)", "jumps"])
+    if rng.has_tensors and rng.random() < 0.6:
+        return _tensor_statement(rng, name, w, n)
+    kernel, strides = (f"[{', '.join(sizes[: rng.sides])}]" for sizes in ("k11", "1s1"))
+    cell = " * ".join("s" * rng.sides)
     choices = [
         f"conv({w}, k) -> bn -> leaky_relu(p)",
-        f"{name}: conv({w}, [k, 1], stride = [1, s], padding = s - 1)",
+        f"{name}: conv({w}, {kernel}, stride = {strides}, padding = s - 1)",
         f"{name}: max_pool(s, ceil = true) -> dropout(p)",
         f"{name}: conv({w}, 1) -> pad_channels(max({w}, {other}))",
         f"{name}: subsample(s) -> times(f) -> upsample(s)",
         f"conv_transpose({w}, s, stride = s) -> avg_pool(s)",
-        f"conv(s * s * ({w}), 1) -> pixel_shuffle(s) -> pixel_unshuffle(s) -> channel_shuffle(s)",
+        f"conv({cell} * ({w}), 1) -> pixel_shuffle(s) -> pixel_unshuffle(s) -> channel_shuffle(s)",
         f"stage {name}: {n} x unit({w}, {stride}, {shortcut}, {rng.choice(_CONDITIONS)})",
         f"stage {name}: {n} x inverted({w}, {rng.choice(['1', 's', 'f * 2'])}, {stride})",
         f"stage {name}: {n} x preact({w}, {stride}, {rng.choice(['0', 'p', 'p / 2'])})",
@@ -123,16 +156,19 @@ def _statement(rng, name, labels):
         f"default conv(init = f)\nsqueeze_excite(ratio = {w})",
     ]
     if labels:
-        label = rng.choice(labels)
+        label, side = rng.choice(labels), "input.rows" if rng.sides > 1 else "input.length"
         choices += [f"join({label}, {w})", f"skip({label})", f"stage {name}: {n} x skip({label})"]
-        choices += [f"{label} -> conv({label}.channels + ceil(input.rows / 4), 1)"]
+        choices += [f"{label} -> conv({label}.channels + ceil({side} / 4), 1)"]
     return rng.choice(choices)
 
 
-def sized_spec(seed):
+def sized_spec(seed, tensors=False):
     """The text of a spec, which is valid for many arguments but not for all."""
-    rng = random.Random(seed)
-    lines, labels = ["input 3x8x10", "let mid = (w + k) * s"], []
+    rng = Draws(seed, tensors)
+    lines, labels = (
+        [f"input {['3x12', '3x8x10', '3x4x6x5'][rng.sides - 1]}", "let mid = (w + k) * s"],
+        [],
+    )
     for i in range(rng.randint(1, 4)):
         lines.append(_statement(rng, f"s{i}", labels))
         labels += [f"s{i}"] * (f"s{i}:" in lines[-1] and "loop" not in lines[-1])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from math import ceil, floor
+from math import ceil, floor, prod
 from operator import lt
 from typing import ClassVar, Self
 
@@ -16,7 +16,6 @@ from archdsl.ir.shapes import (
     Map,
     Shape,
     Tokens,
-    VanishedFault,
     Vector,
     folded,
     is_unit,
@@ -78,7 +77,7 @@ class _Pool(Sliding):
         tiles = all(surely(s == k) for s, k in zip(self.stride, self.kernel, strict=True))
         zeros = (0,) if self.is_uneven() else self.zeros()
         pool = call(
-            f"nn.{kind}Pool{len(self.kernel)}d",
+            f"{kind}{len(self.kernel)}d",
             Constant("kernel_size", folded(self.kernel)),
             option("stride", None if tiles else folded(self.stride)),
             option("padding", folded(tuple([z // 2 for z in zeros])), 0),
@@ -109,7 +108,7 @@ class MaxPool(_Pool):
         return super().scratch(*inputs) + _INDEX * self.infer(*inputs).size
 
     def module(self, *inputs: Shape) -> Code:
-        return self._built("Max")
+        return self._built("nn.MaxPool")
 
 
 class AvgPool(_Pool):
@@ -128,18 +127,20 @@ class AvgPool(_Pool):
         counted = {"count_padding": given.get("count_include_pad", True)}
         return None if "divisor_override" in given else cls.of(cls._window_of(given) | counted)
 
-    def infer(self, *inputs: Shape) -> Shape:
-        result, sides = super().infer(*inputs), inputs[0].sides
-        if len(sides) == 3 and not self.is_uneven() and any(map(lt, sides, self.kernel)):
-            raise VanishedFault(
-                f"`{self.name}` gets {show(inputs[0])}, but in 3-D PyTorch needs every side "
-                f"to hold the {show(self.kernel)} kernel",
-                "use a larger input, or fewer strides along the short side",
-            )
-        return result
+    def _may_overhang(self) -> bool:
+        """Whether a 3-D window may be longer than a side, which torch's own layer refuses."""
+        padded = not all(surely(zeros == 0) for zeros in self.zeros())
+        return len(self.kernel) == 3 and not self.is_uneven() and (padded or bool(self.ceil))
+
+    def scratch(self, *inputs: Shape) -> int:
+        """Such a window is taken in two passes."""
+        if self._may_overhang() and any(map(lt, inputs[0].sides, self.kernel)):
+            return prod((*inputs[0][:2], *self.infer(*inputs)[2:]))
+        return super().scratch(*inputs)
 
     def module(self, *inputs: Shape) -> Code:
-        return self._built("Avg", option("count_include_pad", self.count_padding, True))
+        kind = "AvgPool" if self._may_overhang() else "nn.AvgPool"
+        return self._built(kind, option("count_include_pad", self.count_padding, True))
 
 
 class GlobalAvgPool(Op):

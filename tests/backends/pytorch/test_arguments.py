@@ -76,8 +76,8 @@ def try_arguments(net, network, arguments):
     return True
 
 
-def try_random_spec(seed):
-    rng, text = random.Random(seed), sized_spec(seed)
+def try_random_spec(seed, tensors):
+    rng, text = random.Random(seed), sized_spec(seed, tensors)
     for _ in range(20):
         try:
             net = archdsl.parse(text, **(given := any_arguments(rng)))
@@ -100,8 +100,10 @@ def try_random_spec(seed):
 @pytest.mark.parametrize(
     "start", [0, 30, *(pytest.param(n, marks=pytest.mark.slow) for n in range(60, 3000, 30))]
 )
-def test_random_specs_with_random_arguments(start):
-    taken = [each for seed in range(start, start + 30) for each in try_random_spec(seed)]
+@pytest.mark.parametrize("tensors", [False, True])
+def test_random_specs_with_random_arguments(start, tensors):
+    seeds = range(start, start + 30)
+    taken = [each for seed in seeds for each in try_random_spec(seed, tensors)]
     assert sum(taken) > 0.6 * len(taken) > 60
 
 

@@ -27,11 +27,11 @@ def model_part(source):
 
 
 def random_nets(count):
-    nets = {f"random{seed}": archdsl.parse(any_spec(seed)) for seed in range(count)}
+    nets = {f"random{seed}": archdsl.parse(any_spec(seed, seed % 2)) for seed in range(count)}
     for seed in range(count):
         with suppress(archdsl.SpecError):
             arguments = any_arguments(random.Random(seed))
-            nets[f"sized{seed}"] = archdsl.parse(sized_spec(seed), **arguments)
+            nets[f"sized{seed}"] = archdsl.parse(sized_spec(seed, seed % 2), **arguments)
     return nets
 
 
@@ -54,7 +54,7 @@ def test_every_file_needs_only_torch_and_passes_ruff(tmp_path):
                 for line in source.splitlines()
                 if line.lstrip().startswith(("import ", "from "))
             ]
-            allowed = {"torch", "math", "fractions", "collections", *["archdsl"] * (not plain)}
+            allowed = {"torch", "math", "typing", "fractions", "collections", *["archdsl"] * (not plain)}
             assert {line.split()[1].split(".")[0] for line in imports} <= allowed
             assert not re.search(r"\b(torch|nn|F)[\w.]*\._", source)
     for command in (["check", "--extend-select", "I"], ["format", "--diff"]):

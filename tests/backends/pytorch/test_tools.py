@@ -41,10 +41,10 @@ def random_net(seed):
     rng = random.Random(seed)
     while seed % 2:
         try:
-            return archdsl.parse(sized_spec(rng.random()), **any_arguments(rng))
+            return archdsl.parse(sized_spec(rng.random(), seed % 4 > 1), **any_arguments(rng))
         except archdsl.SpecError:
             continue
-    return archdsl.parse(any_spec(seed))
+    return archdsl.parse(any_spec(seed, seed % 4 > 1))
 
 
 def seeds(quick, all):

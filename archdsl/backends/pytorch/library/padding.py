@@ -1,4 +1,4 @@
-"""Layers that pad the end of a side more than its start, at any stride."""
+"""Layers that pad in ways that torch's own do not."""
 
 from typing import Any
 
@@ -70,6 +70,31 @@ class SamePool(nn.Module):
             ones = torch.ones_like(x[:1, :1])
             out = out / self.pool(pad_same(ones, self.window, self.steps))
         return out
+
+
+class AvgPool3d(nn.AvgPool3d):
+    """Unlike torch's, it takes a map with a side that is shorter than the kernel."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        sizes = self.kernel_size, self.stride, self.padding
+        self.sizes = [list(n) if isinstance(n, tuple) else [n] * 3 for n in sizes]
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return average_3d(input, self.sizes, self.ceil_mode, self.count_include_pad)
+
+
+@torch.fx.wrap
+def average_3d(
+    x: torch.Tensor, sizes: list[list[int]], ceil: bool, counts_padding: bool
+) -> torch.Tensor:
+    k, s, p = sizes[0], sizes[1], sizes[2]
+    if x.shape[2] >= k[0] and x.shape[3] >= k[1] and x.shape[4] >= k[2]:
+        return F.avg_pool3d(x, k, s, p, ceil, counts_padding)
+    y = F.avg_pool2d(x.flatten(1, 2), k[1:], s[1:], p[1:], ceil, counts_padding)
+    x = torch.unflatten(y, 1, x.shape[1:3]).flatten(3)
+    x = F.avg_pool2d(x, [k[0], 1], [s[0], 1], [p[0], 0], ceil, counts_padding)
+    return torch.unflatten(x, 3, y.shape[2:])
 
 
 @torch.fx.wrap
