@@ -77,6 +77,22 @@ def test_a_family_member_agrees_with_torch_at_batch_1_and_3(name, arguments):
     assert_agrees(model, session_of(content), net.ir.input_shapes)
 
 
+def test_padding_and_arithmetic_agree_with_torch():
+    net = archdsl.parse("""
+        network Pieces {
+          input 2x17x20
+          input step: [1]
+          conv(4, 3, stride = 2, padding = same_tf, padding_mode = reflect) -> max_pool(2, 1, same)
+          grn + (step -> sinusoid(4)) * parameter(4, normal(1)) - constant([1, 2, 3, 4])
+          pad(1, mode = circular) -> rms_norm -> identity / (variance("positions") + 1)
+          rearrange("b (g c) h w -> b (h w) (c g)", g = 2)
+          einsum(identity, identity, "b n c, b n d -> b c d")
+        }
+    """)
+    model, content = exported(net)
+    assert_agrees(model, session_of(content), net.ir.input_shapes)
+
+
 def test_the_file_has_the_specs_names_a_free_batch_and_no_local_trace(capfd):
     # The exporter has its own values named `relu` and `conv2d`.
     net = archdsl.parse("""

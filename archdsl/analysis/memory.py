@@ -92,7 +92,7 @@ def _layer(op: Op, inputs: tuple[Shape, ...], tracked: tuple[bool, ...]) -> _Eff
     outputs = range(len(inputs), len(inputs) + len(sizes))
     if saves == "constant" or not (op.params(*inputs) or any(tracked)):
         return _Effect(0, (), [(size, False, False) for size in sizes], outputs)
-    keeps = [0] if saves in ("input", "both") else []
+    keeps = [0] if saves in ("input", "both") or (saves == "tracked_input" and tracked[0]) else []
     if saves == "factors":
         keeps = [port for port in (0, 1) if tracked[1 - port]]
     kept = saves in ("output", "both")

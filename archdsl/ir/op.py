@@ -29,12 +29,12 @@ Category = Literal[
     "opaque",
 ]
 Saves: TypeAlias = Literal[
-    "input", "output", "both", "factors", "nothing", "view", "constant", "unknown"
+    "input", "tracked_input", "output", "both", "factors", "nothing", "view", "constant", "unknown"
 ]
 """What torch keeps of an operation for the backward pass.
 
 Each of two `factors` is kept for the other's gradient. A `view` shares its input's memory, and
-no gradient flows through a `constant`.
+no gradient flows through a `constant`. A `tracked_input` is kept only if it needs a gradient.
 """
 WeightShapes: TypeAlias = dict[str, tuple[int, ...]]
 TorchArguments: TypeAlias = Mapping[str, Any]

@@ -109,7 +109,7 @@ class Conv(Sliding):
 
     def saves(self, *inputs: Shape) -> Saves:
         if self._mode() in ("reflect", "replicate"):
-            return "input"
+            return "tracked_input"
         return "nothing" if self.is_uneven() or self._mode() == "circular" else "input"
 
     def scratch(self, *inputs: Shape) -> int:

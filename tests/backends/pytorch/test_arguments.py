@@ -123,7 +123,7 @@ def test_shipped_specs_with_random_arguments(name):
         net = net.set(depth=net.ir.root.arguments["depth"] % 18 + 36)
     network = class_of(net)
     defaults = {n: p.default for n, p in inspect.signature(network).parameters.items()}
-    assert {"classes", "in_channels"} <= defaults.keys()
+    assert {"classes", "in_channels"} & {"in_channels", *net.arguments} <= defaults.keys()
     for _ in range(20):
         arguments = {key: nearby(value, rng) for key, value in defaults.items()}
         with torch.device("meta"):

@@ -54,7 +54,14 @@ def test_every_file_needs_only_torch_and_passes_ruff(tmp_path):
                 for line in source.splitlines()
                 if line.lstrip().startswith(("import ", "from "))
             ]
-            allowed = {"torch", "math", "typing", "fractions", "collections", *["archdsl"] * (not plain)}
+            allowed = {
+                "torch",
+                "math",
+                "typing",
+                "fractions",
+                "collections",
+                *["archdsl"] * (not plain),
+            }
             assert {line.split()[1].split(".")[0] for line in imports} <= allowed
             assert not re.search(r"\b(torch|nn|F)[\w.]*\._", source)
     for command in (["check", "--extend-select", "I"], ["format", "--diff"]):
