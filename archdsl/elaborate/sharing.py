@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from archdsl.diagnostics import Fault, Note, Span
 from archdsl.elaborate.context import Context
-from archdsl.elaborate.deriving import binary
 from archdsl.elaborate.values import Shared
 from archdsl.ir.builder import UNKNOWN, BlockBuilder
+from archdsl.ir.derivation import Derived
 from archdsl.ir.graph import Block
 from archdsl.ir.op import Op
 from archdsl.ir.shapes import Ids, Shape, show
@@ -52,7 +52,9 @@ def _note_channels(shared: Shared, into: BlockBuilder, x: int) -> None:
     channels = into.axis(x, shape.channel_dim - 1)
     first, entries = shared.channels = shared.channels or (channels, derivation.entries)
     if entries is derivation.entries and first is not channels and first.value == channels.value:
-        derivation.decide(binary(derivation, "==", channels, first))
+        fits = derivation.derive(True, "fits", channels, first)
+        if type(fits) is Derived:
+            derivation.decide(fits)
 
 
 def _layers(block: Block) -> list[_Layer]:

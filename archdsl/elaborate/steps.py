@@ -183,7 +183,7 @@ class Runner(Context):
         given, express = dict(arguments), into.derivation.express
         for name, value in arguments.items():
             if type(value) is Derived:
-                options.append((name, express(value)))
+                options.append((name, into.derivation.pass_on(value, name)))
                 given[name] = value.value
             elif type(value) is tuple and Derived in map(type, value):
                 options.append((name, tuple(map(express, value))))

@@ -252,8 +252,8 @@ class BlockBuilder:
         marks, mark = [block.marks[tensor] for tensor in block.outputs], -1
         if callee := block.derivation:
             if callee.captured:
-                express = self.derivation.express
-                arguments += tuple([(name, express(v)) for v, name in callee.captured.items()])
+                pass_on = self.derivation.pass_on
+                arguments += tuple([(n, pass_on(v, n)) for v, n in callee.captured.items()])
             call = new(Called, (callee, arguments, self.marks[inputs[0]]))
             mark = self.derivation.record(call, len(marks))
             marks = list(range(mark, mark + len(marks)))

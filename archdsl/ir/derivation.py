@@ -32,6 +32,7 @@ class Expression(NamedTuple):
     - `axis(mark, axis, name)` of a tensor
     - `stride(mark, since, side)` between two; side -1 stands for all sides, which are equal
     - `let(name, value)`, a value that the spec names, and `count(name, value)`, one of blocks
+    - `fits(a, b)`, whether two uses of shared weights get equal channels
     - `call(name, result, *parameters)` of a function, each a `parameter(name, value)`
     - `table(name, rule, count)` of a rule's results for k = `place()`, and `item(table, index)`
     """
@@ -215,9 +216,15 @@ class Derivation:
         self._note(Pinned(argument))  # An argument is exact, and this is not.
         return self.express(number.value)
 
-    def _capture(self, number: Derived) -> str:
+    def pass_on(self, number: Derived, use: str) -> Operand:
+        """As `express`, for a number that goes unchanged to `use`. It may be approximate."""
+        if type(number.value) is not float or number.level == self.level:
+            return self.express(number)
+        return _argument(self.captured.get(number) or self._capture(number, use))
+
+    def _capture(self, number: Derived, use: str = "value") -> str:
         operator, (first, *rest), _ = number.expression
-        name = str(first) if operator in ("argument", "let") else "value"
+        name = str(first) if operator in ("argument", "let") else use
         name = name.replace("[", "").replace("]", "")
         if operator in ("axis", "stride") and isinstance(first, int):
             tensor = self.tensor_names.get((number.level, first), "other")

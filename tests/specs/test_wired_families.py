@@ -61,4 +61,5 @@ def test_hrnet_is_short_and_its_classes_are_those_of_the_spec():
     family = (files.SPECS / "families" / "hrnet.arch").read_text("utf-8")
     assert len((family + (files.SPECS / "hrnet_w18.arch").read_text("utf-8")).splitlines()) <= 60
     source = archdsl.load("hrnet_w18").source()
-    assert not re.findall(r"other\d", source)
+    assert not re.findall(r"other\d|class \w+\d\(", source)
+    assert "def forward(self, xs: list[torch.Tensor]) -> list[torch.Tensor]:" in source

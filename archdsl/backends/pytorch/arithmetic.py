@@ -212,6 +212,8 @@ class Arithmetic:
                 left, right = map(self.exact, operands)
                 if atom.name == "**" and isinstance(operands[1], Fraction):
                     right = Python(repr(float(operands[1])), SIGN if operands[1] < 0 else NAME)
+                if isinstance(operands[0], Fraction) and _is_root(operands[1]):
+                    left = Python(repr(float(operands[0])), SIGN if operands[0] < 0 else NAME)
                 return self._call("approximate", self._binary(atom.name, left, right))
             case "if":
                 then, otherwise = (self.exact(term).within(OR) for term in operands[1:])
@@ -244,6 +246,12 @@ class Arithmetic:
         texts = left.within(NAME), right.within(SIGN)
         simple = all(text.lstrip("-").replace(".", "").replace("_", "").isalnum() for text in texts)
         return Python(("**" if simple else " ** ").join(texts), POWER)
+
+
+def _is_root(term: Term) -> bool:
+    """Whether it is a fractional power, which is a float for all arguments."""
+    atom = atom_of(term)
+    return bool(atom and atom.name == "**" and isinstance(atom.operands[1], Fraction))
 
 
 def function_of(call: Atom) -> Atom:

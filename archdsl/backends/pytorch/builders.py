@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import NamedTuple, Protocol
 
 from archdsl.backends.pytorch import printing, streams
-from archdsl.backends.pytorch.forward import Statement
+from archdsl.backends.pytorch.forward import IDENTITY, Statement
 from archdsl.backends.pytorch.names import MODULE_ATTRIBUTES, Names
 from archdsl.backends.pytorch.opening import Holder, lineage, opened
 from archdsl.diagnostics import ArchError
@@ -19,8 +19,6 @@ from archdsl.ir.op import Op
 from archdsl.ir.ops.merges import Add
 from archdsl.ir.ops.opaque import Extern
 from archdsl.ir.terms import Sum, Term, subtract, variable
-
-IDENTITY = call("nn.Identity")
 
 
 class Instance(NamedTuple):

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
-from archdsl.backends.pytorch import printing, streams
-from archdsl.backends.pytorch.builders import IDENTITY, Builders, Instance, Steps
+from archdsl.backends.pytorch import printing
+from archdsl.backends.pytorch.builders import Builders, Instance, Steps
 from archdsl.backends.pytorch.constructor import (
     Constructor,
     Parameter,
     flag,
-    free_attributes,
-    listed,
-    with_attributes,
 )
 from archdsl.backends.pytorch.definitions import Definitions
-from archdsl.backends.pytorch.forward import Body, Statement
-from archdsl.backends.pytorch.names import Names, camel_case
-from archdsl.backends.pytorch.printing import INDENT
-from archdsl.backends.pytorch.variants import Merged, Variant, merged
+from archdsl.backends.pytorch.forward import IDENTITY
+from archdsl.backends.pytorch.groups import class_name, injected
+from archdsl.backends.pytorch.method import method
+from archdsl.backends.pytorch.names import camel_case
+from archdsl.backends.pytorch.variants import Merged, Variant, joined, merged
 from archdsl.ir.code import Call, Code, Operand, Symbolic, Text, keyword
 from archdsl.ir.formulas import functions as f
 from archdsl.ir.formulas.forms import Forms
@@ -49,18 +48,28 @@ class _Kinds(NamedTuple):
 class ClassWriter:
     def __init__(self, graph: Graph, file: Definitions) -> None:
         self._graph, self._forms, self._file = graph, Forms(graph.root), file
-        self._known: dict[tuple[Interface, tuple[int, ...], frozenset[Weights]], _Kinds] = {}
+        self._known: dict[Hashable, _Kinds] = {}
+        self._joints: dict[Hashable, _Kinds | None] = {}
         self._classes: dict[Merged, _Class] = {}
+        assert graph.root.derivation
+        self._network = self._forms.form(graph.root.derivation)
+        groups = [node.target for node in graph.root.nodes if isinstance(node.target, Block)]
+        names = Counter([class_name(group) for group in groups])
+        self._unique = {
+            g.draft or g for g in groups if names[class_name(g)] == 1 and not (g.shared or g.owns)
+        }
+        """The network's own groups of which no other has the name."""
 
     def write(self) -> str:
         """Adds the network's class to the file, with all that it needs. Returns its name."""
         graph, root, name = self._graph, self._graph.root, self._file.take(self._graph.name)
-        assert root.derivation
-        network = Merged(self._variant(self._forms.form(root.derivation), root))
+        network = Merged(self._variant(self._network, root))
         constructor = Constructor(network, self._file)
         lines, root = constructor.lines(), network.variants[0].block
         optional = [each in graph.optional for each in graph.input_names]
-        lines += self._forward(root, constructor.statements, graph.input_names[1:], optional)
+        lines += method(
+            root, constructor.statements, self._file.locals(), graph.input_names[1:], optional
+        )
         return self._file.add_class("", lines, constructor.uses, name)
 
     def _variant(self, form: Form, block: Block) -> Variant:
@@ -80,9 +89,8 @@ class ClassWriter:
 
     def _kinds(self, interface: Interface, block: Block) -> _Kinds:
         """Of the forms of a block that is cut down like this one."""
-        draft = block.draft or block
-        ports = tuple(map(draft.outputs.index, block.outputs))
-        key = interface, ports, frozenset(block.shared)
+        draft, key = block.draft or block, (interface, *_cut(block))
+        ports = key[1]
         if key not in self._known:
             variants = []
             for form in interface.forms:
@@ -97,6 +105,19 @@ class ClassWriter:
             self._known[key] = _Kinds(classes, empty, is_empty)
         return self._known[key]
 
+    def _joint(self, interface: Interface, block: Block) -> _Kinds | None:
+        """One class for interfaces that have one each, and that take the same arguments."""
+        key = (interface.alike[0], *_cut(block))
+        if key not in self._joints:
+            self._joints[key] = None
+            is_simple = key[1] == (0,) and len((block.draft or block).inputs) == 1
+            if is_simple and all(other.needs == interface.needs for other in interface.alike):
+                every = [self._kinds(other, block) for other in interface.alike]
+                are_single = all(len(kinds.classes) == 1 and not kinds.empty for kinds in every)
+                if are_single and (whole := joined([kinds.classes[0] for kinds in every])):
+                    self._joints[key] = _Kinds([whole], [], 0)
+        return self._joints[key]
+
     def supplied(self, layer: str) -> str:
         return self._file.supplied(layer)
 
@@ -110,8 +131,14 @@ class ClassWriter:
         conditions: dict[Term, str],
         passed: Callable[[Weights], Code],
     ) -> Instance:
-        kinds = self._kinds(part.interface, block)
-        code = self._instance(part, kinds, conditions, {w: passed(w) for w in block.shared})
+        kinds = called = self._kinds(part.interface, block)
+        if len(part.interface.alike) > 1 and (joint := self._joint(part.interface, block)):
+            # The caller's formulas still hold only for the outputs of its own case.
+            needs = f.substituted(kinds.classes[0].condition, part.arguments)
+            if needs != 0 and not any("#" in name for name in free_in(needs)):
+                called = joint
+                conditions.update({needs: ""} if free_in(needs) else {})
+        code = self._instance(part, called, conditions, {w: passed(w) for w in block.shared})
         if not block.shared:
             return Instance(code, {})
         assert block.derivation
@@ -140,10 +167,10 @@ class ClassWriter:
             conditions.update({is_empty: ""} if free_in(is_empty) else {})
             return IDENTITY
         *others, last = [self._class(each, kinds) for each in _candidates(kinds, part)]
-        code = _call(last, part, modules)
+        code = _call(last, part.arguments, modules)
         for other in others[::-1]:
             test = f.substituted(other.condition, part.arguments)
-            code = _choice(_call(other, part, modules), test, code)
+            code = _choice(_call(other, part.arguments, modules), test, code)
         if not kinds.classes:
             return code
         if others:
@@ -157,7 +184,7 @@ class ClassWriter:
             known = f.negated(kinds.is_empty) if kinds.classes else 1
             constructor = Constructor(variants, self._file, known)
             lines = constructor.lines()
-            lines += self._forward(block, constructor.statements, _input_names(block))
+            lines += method(block, constructor.statements, self._file.locals())
             words = [block.name, *self._forms.distinction(form)]
             if len(block.name.partition("_")[0]) == 1 and self._forms.is_shortcut(form):
                 words.insert(0, "shortcut")
@@ -170,69 +197,19 @@ class ClassWriter:
         return self._classes[variants]
 
     def container(self, group: Steps) -> Code:
+        """A class for one group builds its own submodules. One for several is given them."""
         block, statements, _ = group
-        attributes = free_attributes(statements)
-        given: list[tuple[str, Code]] = []
-        own: list[tuple[str, Code]] = []
-        stored: dict[Term, str] = {}
-        steps = []
-        for step in statements:
-            given += step.before
-            steps.append(with_attributes(step, attributes, stored, given))
-            if step.builder and _is_fixed(step):
-                own.append((step.attribute, step.builder))
-            elif step.builder:
-                given.append((step.attribute, step.builder))
-        names = Names({"self", "super", "nn"})
-        arguments = [names.take(name) for name, _ in given]
-        kinds = [
-            code.kind.__name__ if isinstance(code, Symbolic) else "nn.Module" for _, code in given
-        ]
-        lines = []
-        if given or own:
-            declared = [
-                Text("self"),
-                *[Text(f"{a}: {k}") for a, k in zip(arguments, kinds, strict=True)],
-            ]
-            lines += printing.statement(Call("__init__", tuple(declared)), 1, "def ", ":")
-            lines.append(f"{INDENT * 2}super().__init__()")
-            values = dict(zip(dict(given), map(Text, arguments), strict=True)) | dict(own)
-            for attribute, code in values.items():
-                lines += printing.statement(code, 2, f"self.{attribute} = ")
-            lines.append("")
-        lines += self._forward(block, steps, _input_names(block))
-        codes = [*[step.code for step in steps], *dict(own).values()]
-        uses = {function for code in codes for function in printing.functions(code)}
-        name = self._file.add_class(
-            camel_case(block.name.rstrip("0123456789_") or "unit"), lines, uses
-        )
-        if len(given) == 1:
-            return Call(name, (given[0][1],))
-        return Call(
-            name, tuple([keyword(a, code) for a, (_, code) in zip(arguments, given, strict=True)])
-        )
-
-    def _forward(
-        self,
-        block: Block,
-        steps: list[Statement],
-        others: Sequence[str],
-        optional: Sequence[bool] = (),
-    ) -> list[str]:
-        names = self._file.locals()
-        taken, given = streams.listed_inputs(block), streams.listed_outputs(block)
-        inputs = [names.take(name) for name in ("xs" if taken else "x", *others)]
-        declared = [Text("self")]
-        for place, (name, kind) in enumerate(zip(inputs, _types(block.inputs, taken), strict=True)):
-            ending = " | None = None" if optional and optional[place] else ""
-            declared.append(Text(f"{name}: {kind}{ending}"))
-        results = _types(block.outputs, given)
-        result = f"tuple[{', '.join(results)}]" if len(results) > 1 else results[0]
-        head = printing.statement(Call("forward", tuple(declared)), 1, "def ", f" -> {result}:")
-        if len(head[-1]) > printing.WIDTH:
-            items = [f"{INDENT * 2}{kind}," for kind in results]
-            head[-1:] = [f"{INDENT}) -> tuple[", *items, f"{INDENT}]:"]
-        return head + Body(block, steps, inputs, names).lines
+        if (block.draft or block) in self._unique and block.kind == "group":
+            constructor = Constructor(
+                Merged(Variant(self._network, block, statements, {}, {}, False)), self._file
+            )
+            lines = constructor.lines()
+            lines += method(block, constructor.statements, self._file.locals())
+            name = self._file.add_class(class_name(block), lines, constructor.uses)
+            family = self._network.interface.family
+            arguments = {v: family.variable(v) for p in constructor.parameters for v in p.variables}
+            return _call(_Class(name, constructor.parameters, 1, {}), arguments, {})
+        return injected(block, statements, self._file)
 
 
 def _candidates(kinds: _Kinds, part: CallPart) -> list[Merged]:
@@ -254,48 +231,21 @@ def _choice(then: Code, test: Term, otherwise: Code) -> Code:
     return then if test else otherwise
 
 
-def _types(tensors: tuple[int, ...], listed: int) -> list[str]:
-    return ["list[torch.Tensor]"] * bool(listed) + ["torch.Tensor"] * (len(tensors) - listed)
+def _cut(block: Block) -> tuple[tuple[int, ...], frozenset[Weights]]:
+    """What pruning has left of it: the places of its outputs, and the weights that it is given."""
+    return tuple(map((block.draft or block).outputs.index, block.outputs)), frozenset(block.shared)
 
 
-def _is_fixed(step: Statement) -> bool:
-    """Whether it is an activation that a container can build, so that it need not be passed."""
-    is_constant = step.builder is not None and not any(printing.leaves(step.builder))
-    return step.category == "activation" and not step.node.params and is_constant
-
-
-def _input_names(block: Block) -> list[str]:
-    """For those after the first: the parameter that brings or takes each, or else its label."""
-    names = [_input_name(block, t) for t in block.inputs[streams.listed_inputs(block) or 1 :]]
-    stems = [name.rstrip("0123456789_") or name for name in names]
-    return stems if len(set(stems)) == len(stems) else names
-
-
-def _input_name(block: Block, tensor: int) -> str:
-    label = block.ports.names.get(tensor, "")
-    if block.derivation:
-        entered = block.derivation.entered[(block.draft or block).inputs.index(tensor) - 1]
-        label = entered.name or label
-    else:
-        for node in block.nodes:
-            if isinstance(inner := node.target, Block) and tensor in node.inputs[1:]:
-                own = inner.inputs[node.inputs.index(tensor, 1)]
-                label = _input_name(inner, own) if own not in inner.ports.takes else label
-                break
-    name = label.rpartition(".")[2].replace("[", "").replace("]", "")
-    return name if name not in ("", "input") else "other"
-
-
-def _call(target: _Class, part: CallPart, modules: dict[Weights, Code]) -> Code:
+def _call(target: _Class, given: Mapping[str, Term], modules: dict[Weights, Code]) -> Code:
     arguments: list[Code] = []
     by_position = True
     for parameter in target.parameters:
         name, variables, kind, default = parameter
-        terms = tuple([part.arguments.get(each, 1) for each in variables])
+        terms = tuple([given.get(each, 1) for each in variables])
         by_position &= default is None or atom_of(terms[0]) == name  # Not `rate=rate`.
         if terms != default:
             items = [Symbolic(name, term, kind) for term in terms]
-            value = listed(items) if parameter.is_list else items[0]
+            value = printing.listed(items) if parameter.is_list else items[0]
             arguments.append(value if by_position else keyword(name, value))
     arguments += [keyword(name, modules[weights]) for weights, name in target.modules.items()]
     return Call(target.name, tuple(arguments))

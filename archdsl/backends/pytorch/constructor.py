@@ -16,7 +16,7 @@ from archdsl.ir.code import Call, Code, Constant, Operand, Symbolic, Text, call,
 from archdsl.ir.derivation import Scalar
 from archdsl.ir.formulas import functions as f
 from archdsl.ir.formulas.parts import Domain, exact, values_of
-from archdsl.ir.terms import Term
+from archdsl.ir.terms import Term, atom_of
 
 _KINDS: dict[Domain, type] = {"flag": bool, "real": Fraction, 0: int, 1: int}
 _SEQUENCES = ("nn.Sequential", "StreamSequence")
@@ -39,10 +39,6 @@ def flag(term: Term) -> Code:
     return Symbolic("", term, bool)
 
 
-def listed(items: Sequence[Code]) -> Code:
-    return Text(f"({', '.join(['{}'] * len(items))}{',' * (len(items) == 1)})", tuple(items))
-
-
 def free_attributes(steps: Sequence[Statement], others: Sequence[str] = ()) -> Names:
     taken = [name for step in steps for name in (step.attribute, *dict(step.before))]
     return Names({*MODULE_ATTRIBUTES, *taken, *others})
@@ -57,7 +53,9 @@ def with_attributes(
         if isinstance(part, Operand):
             return part
         if part.term not in stored:
-            stored[part.term] = attributes.take(part.name)
+            atom = atom_of(part.term)
+            is_argument = atom and atom.kind == "variable" and atom.name.isidentifier()
+            stored[part.term] = attributes.take(atom.name if atom and is_argument else part.name)
             lines.append((stored[part.term], part))
         return Text(f"self.{stored[part.term]}")
 
@@ -78,10 +76,12 @@ class Constructor:
     """`statements` are those of `forward`, and `condition` says which arguments the class takes."""
 
     def __init__(self, merged: Merged, file: Definitions, known: Term = 1) -> None:
-        """`known` holds wherever the file builds the class, which need not check it again."""
+        """`known` holds wherever the file builds the class, which need not check it again.
+
+        If the variants are of a group, it takes those of its network's arguments that it uses.
+        """
         self._merged, self._cases = merged, Cases([v.conditions for v in merged.variants])
-        form = merged.variants[0].form
-        self._domains = form.interface.family.domains
+        self._domains = merged.variants[0].form.interface.family.domains
         self.statements: list[Statement] = []
         checks, self.condition = self._checks(known)
         body = [*checks, *self._assignments()]
@@ -96,7 +96,7 @@ class Constructor:
         """The arguments through which it is given shared weights."""
         self.uses.update(["store_once"] * first.hands_on)
         self._scope = Scope(body, self._domains, file, names, self.uses)
-        self.parameters = self._parameters(form.block.kind == "network")
+        self.parameters = self._parameters(first.block.kind == "network")
 
     def _checks(self, known: Term) -> tuple[list[list[Line]], Term]:
         first, *others = variants = self._merged.variants
@@ -124,21 +124,26 @@ class Constructor:
         stored: dict[Term, str] = {}
         for stretch in stretches(self._merged.columns):
             present = [place for place in everyone if stretch[0][place]]
-            firsts = [step for column in stretch if (step := column[0])]
-            modules = [step.attribute for step in firsts if step.attribute]
             optional = len(present) < len(everyone)
+            firsts = _without_plain_skips(stretch, optional)
+            modules = [step.attribute for step in firsts if step.attribute]
+            switch = attributes.take("has_shortcut") if optional and not modules else ""
+            given = f"self.{modules[0]} is not None" if modules else f"self.{switch}"
             assigned: list[tuple[str, Code]] = []
             known = dict(stored) if optional else stored
             for step, column in zip(firsts, stretch, strict=True):
                 assigned += step.before
                 step = with_attributes(self._fed(step, column), attributes, known, assigned)
-                self.statements.append(step._replace(given=modules[0]) if optional else step)
+                self.statements.append(step._replace(given=given) if optional else step)
                 if step.attribute:
                     assigned.append((step.attribute, self._either(column)))
             if not optional:
                 result += [_assignment(*pair) for pair in assigned]
                 continue
             test = self._cases.test(present, [place for place in everyone if place not in present])
+            if switch:
+                result.append([Line(f"self.{switch} = ", flag(test))])
+                continue
             inside = [
                 Line(f"self.{name} = ", code, depth=3, certain=False) for name, code in assigned
             ]
@@ -186,7 +191,9 @@ class Constructor:
         defaults = form.block.definition.defaults() if form.block.definition else {}
         defaults = {name: value for name, value in defaults.items() if self._takes(name, value)}
         wanted = {parameter_of(name) for name in self._scope.variables}
-        if not is_network:  # Its formulas may have been simplified on the strength of these.
+        if (
+            form.block.kind != "network"
+        ):  # Its formulas may have been simplified on the strength of these.
             # What it takes from the place of a shared chain, the owner of that chain checks.
             elsewhere = form.block.derivation.captured.values() if self.modules else ()
             wanted |= {
@@ -239,7 +246,9 @@ class Constructor:
             Text(repr(v) if isinstance(v, bool | float) else number(v).text)
             for v in parameter.default
         ]
-        return Text(f"{text} = {printing.flat(listed(items) if parameter.is_list else items[0])}")
+        return Text(
+            f"{text} = {printing.flat(printing.listed(items) if parameter.is_list else items[0])}"
+        )
 
     def _argument_lines(self) -> list[str]:
         lines = []
@@ -271,6 +280,19 @@ class Constructor:
                 )
                 lines += printing.statement(Text(exact), 2, f"{name} = ")
         return lines
+
+
+def _without_plain_skips(
+    stretch: Sequence[Sequence[Statement | None]], optional: bool
+) -> list[Statement]:
+    """The first variant's steps, where a shortcut that is always the identity has no module."""
+    firsts, bare = [step for column in stretch if (step := column[0])], []
+    for step, column in zip(firsts, stretch, strict=True):
+        skips = all(each.is_plain_skip and each.inputs == step.inputs for each in column if each)
+        bare.append(step.without_module() if skips else step)
+    # Optional steps keep their numbers beside a submodule.
+    computes = any(leaf for step in firsts for leaf in printing.leaves(step.code))
+    return firsts if optional and computes and not any(s.attribute for s in bare) else bare
 
 
 def _assignment(attribute: str, code: Code) -> list[Line]:

@@ -14,6 +14,7 @@ from archdsl.ir.code import Call, Code, Operand, Symbolic, Text
 from archdsl.ir.graph import Block, Node
 from archdsl.ir.op import Op
 
+IDENTITY = Call("nn.Identity", ())
 _NESTED_WIDTH = 64
 
 
@@ -21,7 +22,7 @@ class Statement(NamedTuple):
     """One node's step. `Operand(i)` in its code is the tensor `inputs[i]`.
 
     A submodule has an `attribute`, and the code that builds it. An optional step runs only if
-    the submodule `given` is there. `before` has the attributes, each with its builder, that
+    the condition `given` holds. `before` has the attributes, each with its builder, that
     several steps use from here on: shared weights, and opened groups.
     """
 
@@ -44,6 +45,16 @@ class Statement(NamedTuple):
     def listed(self) -> int:
         """How many of its outputs come as one list."""
         return listed_outputs(self.node.target) if isinstance(self.node.target, Block) else 0
+
+    @property
+    def is_plain_skip(self) -> bool:
+        """Whether it is a shortcut that is written as the identity, and so needs no module."""
+        block = self.node.target
+        is_empty = isinstance(block, Block) and not (block.nodes or block.derivation)
+        return is_empty and self.node.role == "shortcut" and self.builder == IDENTITY
+
+    def without_module(self) -> Statement:
+        return self._replace(code=Operand(0), attribute="", builder=None)
 
     def on(self, inputs: tuple[int, ...]) -> Statement:
         return self._replace(node=self.node._replace(inputs=inputs))
@@ -81,6 +92,7 @@ class Body:
         )
         self._variables = {} if taken else {block.inputs[0]: inputs[0]}
         self._spare: list[str] = []
+        self._main = inputs[0]
         self._lists: dict[str, tuple[int, ...]] = {}
         """The variables that hold streams, with their tensors."""
         self._running: list[str] = []
@@ -191,6 +203,8 @@ class Body:
         elif label and not passed_on:
             name = self._names.take(label.replace("[", "_").replace("]", ""))
         else:
+            if self._main in self._spare and getattr(node.target, "category", "") == "merge":
+                self._spare.sort(key=self._main.__eq__)  # As in `x = out + x`.
             name = self._variables[tensor] = (
                 self._spare.pop() if self._spare else self._names.take("out")
             )
@@ -211,7 +225,7 @@ class Body:
         else:
             name = self._spare.pop() if self._spare else self._names.take("out")
             self.lines += printing.statement(self._text[source], 2, f"{name} = ")
-        self.lines.append(f"{printing.INDENT * 2}if self.{steps[0].given} is not None:")
+        self.lines.append(f"{printing.INDENT * 2}if {steps[0].given}:")
         self._straight(steps, 3, f"{name} = ")
         self._spare = [other for other in self._spare if other != name]
         self._variables[result], self._text[result] = name, Text(name)

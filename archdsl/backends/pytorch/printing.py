@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
 from archdsl.ir.code import KEYWORD, Call, Code, Constant, Data, Operand, Symbolic, Text
@@ -44,6 +44,10 @@ def replaced(code: Code, leaf: Callable[[Symbolic | Operand], Code]) -> Code:
         parts = tuple([replaced(part, leaf) for part in code.parts])
         return Text(code.template, parts, code.loose) if parts else code
     return leaf(code)
+
+
+def listed(items: Sequence[Code]) -> Code:
+    return Text(f"({', '.join(['{}'] * len(items))}{',' * (len(items) == 1)})", tuple(items))
 
 
 def literal(value: Data) -> str:

@@ -11,7 +11,7 @@ from archdsl.backends.pytorch import printing
 from archdsl.backends.pytorch.arithmetic import Arithmetic, function_of
 from archdsl.backends.pytorch.definitions import Definitions
 from archdsl.backends.pytorch.names import Names
-from archdsl.ir.code import Code, Operand, Symbolic, Text, call, keyword
+from archdsl.ir.code import Call, Code, Operand, Symbolic, Text, call, keyword
 from archdsl.ir.formulas.functions import ROUNDINGS
 from archdsl.ir.formulas.parts import Domain
 from archdsl.ir.terms import Atom, Sum, Term, at_least, atom_of, atoms_in
@@ -166,13 +166,28 @@ class Scope:
             return Text(python.text)
         return Text(arithmetic.rate(term).text)
 
+    def _whole_lists(self, code: Code) -> Code:
+        """The code with a list's name in the place of all its items."""
+        if isinstance(code, Call):
+            return Call(code.function, tuple(map(self._whole_lists, code.arguments)))
+        if not isinstance(code, Text) or not code.parts:
+            return code
+        items = [atom_of(part.term) if isinstance(part, Symbolic) else None for part in code.parts]
+        name = parameter_of(items[0] or "")
+        every = [variable for variable in self._domains if variable.startswith(f"{name}[")]
+        if code == printing.listed(code.parts) and items == every:
+            return Text(self.identifiers[name])
+        return code._replace(parts=tuple(map(self._whole_lists, code.parts)))
+
     def lines(self) -> list[str]:
         result = []
         for statement in self._statements:
             self._read.clear()
             own = []
             for before, code, after, depth, _ in statement:
-                own += printing.statement(printing.replaced(code, self._leaf), depth, before, after)
+                own += printing.statement(
+                    printing.replaced(self._whole_lists(code), self._leaf), depth, before, after
+                )
             result += [*self._pending, *own]
             self._pending.clear()
         return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property, reduce
-from itertools import groupby
+from itertools import combinations, groupby, product
 from typing import NamedTuple
 
 from archdsl.backends.pytorch import printing
@@ -205,6 +205,21 @@ def _can_be_left_out(block: Block, columns: list[list[Statement | None]]) -> boo
             ):
                 return False
     return True
+
+
+def joined(parts: Sequence[Merged]) -> Merged | None:
+    """One class in the place of several, if their conditions tell apart all that differ."""
+    variants = [variant for part in parts for variant in part.variants]
+    cases = Cases([variant.conditions for variant in variants])
+    if not cases.is_small:
+        return None
+    for one, other in combinations(parts, 2):
+        for a, b in product(one.variants, other.variants):
+            texts = [[step[1:] for step in variant.statements] for variant in (a, b)]
+            if texts[0] != texts[1] and cases.where([*a.conditions, *b.conditions]):
+                return None
+    whole, *rest = merged(variants)
+    return None if rest else whole
 
 
 def merged(variants: Sequence[Variant]) -> list[Merged]:

@@ -210,6 +210,7 @@ def _fix_more(family: Family, forms: list[Form]) -> bool:
 def _give_interfaces(family: Family, forms: list[Form], ranks: list[int]) -> None:
     """The form with the most parts states the outputs, and others join it if they agree."""
     interfaces: dict[Hashable, list[Interface]] = {}
+    by_call: dict[Hashable, list[Interface]] = {}
     for form, rank in sorted(zip(forms, ranks, strict=True), key=lambda pair: -len(pair[0].parts)):
         block, derivation = form.block, form.block.derivation
         assert derivation
@@ -219,15 +220,17 @@ def _give_interfaces(family: Family, forms: list[Form], ranks: list[int]) -> Non
         reads = [prune(block, (t,), False).inputs for t in block.outputs if len(block.inputs) > 1]
         ports = tuple([tuple(map(block.inputs.index, inputs)) for inputs in reads])
         outputs = tuple([block.outputs.index(tensor) for tensor in block.outputs])
-        passed = (len(block.inputs), len(block.ports.gives), *block.shared)
-        alike = interfaces.setdefault((rank, frozenset(captured), ports, outputs, passed), [])
+        call = (rank, frozenset(captured), len(block.inputs), len(block.ports.gives), *block.shared)
+        alike = interfaces.setdefault((call, ports, outputs), [])
         interface = next((i for i in alike[-8:] if _gives(form, i.outputs)), None)
         if interface is None:
             exported = [
                 Tensor(kind, *[tuple([f.expanded(t, False) for t in terms]) for terms in sizes])
                 for kind, *sizes in form.outputs
             ]
-            alike.append(interface := Interface(family, exported))
+            interface = Interface(family, exported, by_call.setdefault(call, []))
+            alike.append(interface)
+            interface.alike.append(interface)
             interface.shows = frozenset[str]().union(
                 *[free_in(t) for o in exported for t in (*o.axes, *o.stride)]
             )

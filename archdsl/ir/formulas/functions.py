@@ -142,7 +142,9 @@ def power(base: Term, exponent: Term) -> Term:
 
 def approximate(operator: str, *operands: Term) -> Term:
     """An operation whose result may be a float, which the language rounds to 14 digits."""
-    return alone(Atom.of("approximate", operands, False, name=operator, holds=APPROXIMATE))
+    grows = operator == "**" and at_least(operands[0], 1) and at_least(operands[1], 0)
+    bounds = (1, HUGE) if grows else None
+    return alone(Atom.of("approximate", operands, False, bounds, operator, holds=APPROXIMATE))
 
 
 def arithmetic(operator: str, a: Term, b: Term) -> Term:

@@ -69,8 +69,10 @@ class Tensor(NamedTuple):
 class Interface:
     """What the forms of a family have in common if one call can stand for any of them."""
 
-    def __init__(self, family: Family, outputs: list[Tensor]) -> None:
+    def __init__(self, family: Family, outputs: list[Tensor], alike: list[Interface]) -> None:
         self.family, self.outputs = family, outputs
+        self.alike = alike
+        """It, and those that are called as it is, but have other outputs."""
         self.forms: list[Form] = []
         self.needs: set[str] = set()
         """The variables that building it takes."""

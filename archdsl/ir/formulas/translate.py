@@ -114,6 +114,10 @@ class Translator:
             case "axis", (int(mark), int(axis), _):
                 self.measured.add(mark)
                 return self._tensor(mark).axes[axis]
+            case "fits", (a, b):  # No layer takes its size from these.
+                before = set(self.measured)
+                flag, self.measured = f.equal(self.term(a), self.term(b)), before
+                return flag
             case "stride", (int(mark), int(since), int(side)):
                 return self._stride(mark, since, side)
             case "let", (str(name), value):

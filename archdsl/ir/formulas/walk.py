@@ -215,11 +215,15 @@ class Walk:
         kind = op.kind_of(name)
         if type(value) is int:
             term = self._whole(term, name, kind.bounds["ge"])
-        elif type(value) is float and not (op.checks_rates or holds(term, APPROXIMATE)):
+        elif type(value) is float and not (op.checks_rates or self._is_approximate(term)):
             limits = [COMPARISONS[_RELATIONS[r]](term, bound) for r, bound in kind.bounds.items()]
             message = f"{name} of {op.name} must be {kind.meaning}"
             self.facts.assume(f.every(limits), message, found=False)
         return Formula(value, term, self.facts) if type(term) is Sum else value
+
+    def _is_approximate(self, term: Term) -> bool:
+        given = [self._values.get(name) for name in free_in(term)]
+        return holds(term, APPROXIMATE) or float in map(type, given)
 
     def _layer(self, entry: Applied) -> tuple[LayerPart, list[Tensor]]:
         op, facts = entry.op, self.facts
@@ -284,7 +288,8 @@ class Walk:
                 terms[name] = arguments[name] = exact(value)
                 continue
             terms[f"~{name}"] = term = given[name]
-            if type(value) is float or holds(term, APPROXIMATE):
+            is_passed_on = name in entry.callee.captured.values() and name not in family.fixed
+            if (type(value) is float or holds(term, APPROXIMATE)) and not is_passed_on:
                 facts.pin(term)
                 term = exact(value)
             if name in family.fixed:

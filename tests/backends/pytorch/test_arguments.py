@@ -32,11 +32,12 @@ def seeded(action, *arguments, **options):
 
 
 def layout(model):
-    """Every module's name, and what it is unless the file defines it."""
+    """Every module's name, and what it is unless the file defines it. An idle shortcut is none."""
     leaves = {name: m for name, m in model.named_modules() if not list(m.children())}
     return [
         (name, repr(module) if name in leaves and "torch" in type(module).__module__ else "")
         for name, module in model.named_modules()
+        if not (type(module) is torch.nn.Identity and "shortcut" in name.rpartition(".")[2])
     ], [(key, tensor.shape) for key, tensor in model.state_dict().items()]
 
 
