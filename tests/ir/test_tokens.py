@@ -15,6 +15,7 @@ import archdsl
 from archdsl.analysis.summary import summarise
 from archdsl.ir.flat import flatten
 from archdsl.ir.shapes import Ids, Tokens
+from archdsl.onnx_export import export_onnx
 from archdsl.runtime.examples import example_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -134,6 +135,19 @@ def test_windows_join_again_at_any_size(options):
     for sides in [(6, 6), (7, 11), (1, 2)]:
         x = torch.randn(2, 2, *sides)
         assert torch.equal(model(x), x.relu())
+
+
+@pytest.mark.parametrize("free", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_shifted_windows_export_to_onnx(free):
+    import onnxruntime
+
+    net = parsed("input 4x6x6\ngrid -> window_attention(2, 3, 1) -> merge_patches")
+    model = net.to_torch(plain=True)
+    session = onnxruntime.InferenceSession(export_onnx(net, model, dynamic_size=free))
+    for sides in [(6, 6), (2, 9), (13, 7)] if free else [(6, 6)]:
+        x = torch.randn(3, 4, *sides)
+        (found,) = session.run(None, {"input": x.numpy()})
+        torch.testing.assert_close(torch.from_numpy(found), model(x))
 
 
 def test_rotary_scores_depend_only_on_the_distance():

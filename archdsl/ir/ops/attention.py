@@ -161,8 +161,9 @@ class Attend(Op):
         query, key, value = inputs[:3]
         scores = self.heads * self._scores(query, key)
         if self._is_fused(inputs):
-            mask = scores // self.heads * any(self.shift)
-            return key.size + value.size + self.heads * prod(query.positions) + mask
+            masked = scores // self.heads + query.size  # The mask, and the output before its copy.
+            sums = self.heads * prod(query.positions)
+            return key.size + value.size + sums + masked * any(self.shift)
         copies = (key.size + value.size) * self.heads // self.key_heads
         return query.size + copies + scores * (3 if self.dropout else 1)
 

@@ -14,10 +14,10 @@ from archdsl.ir.sizes import now
 
 
 def require_sequence(shape: Shape, layer: str) -> None:
+    refuse_windows(shape, layer)
     if len(shape) > 2:
-        form = "windows" if isinstance(shape, Windows) else "a grid"
         raise Fault(
-            f"`{layer}` needs a sequence of tokens, but gets {form} of {show(shape)}",
+            f"`{layer}` needs a sequence of tokens, but gets a grid of {show(shape)}",
             "put `tokens` before it",
         )
 
@@ -26,7 +26,7 @@ def refuse_windows(shape: Shape, layer: str) -> None:
     if isinstance(shape, Windows):
         raise Fault(
             f"`{layer}` cannot run on {shape.noun} of {show(shape)}",
-            "put it after the windows are joined again",
+            "put it before the windows are cut, or after they are joined",
         )
 
 

@@ -105,8 +105,10 @@ class Attend(nn.Module):
             dropout_p=self.dropout if self.training else 0.0,
             is_causal=self.causal,
             enable_gqa=self.key_heads != self.heads,
-        )
-        return torch.unflatten(out.transpose(1, 2).flatten(2), 1, query.shape[1:-1])
+        ).transpose(1, 2)
+        if mask is not None:  # The exporter sees two layouts here, one for each kernel.
+            out = out.clone(memory_format=torch.contiguous_format)
+        return torch.unflatten(out.flatten(2), 1, query.shape[1:-1])
 
 
 @torch.fx.wrap
@@ -167,7 +169,7 @@ def offset_index(x: torch.Tensor, sides: list[int]) -> torch.Tensor:
         count = x.shape[dim - len(sides) - 1]
         if count > side:
             raise ValueError(f"a relative bias for {side} tokens a side gets {count}")
-        steps = torch.arange(count, device=x.device)
+        steps = torch.arange(side, device=x.device)[:count]
         place = (place[:, None] * (2 * side - 1) + steps).flatten()
         middle = middle * (2 * side - 1) + side - 1
     return place[:, None] - place + middle
@@ -230,15 +232,13 @@ def window_mask(
 
 def shift_mask(windows: torch.Tensor, shift: list[int]) -> torch.Tensor | None:
     """-100 between the tokens of a window that only the shift made neighbours."""
+    if sum(shift) == 0:
+        return None
     region = torch.zeros(1, 1, dtype=torch.long, device=windows.device)
-    is_shifted = False
     for dim, step in enumerate(shift):
         count, size = windows.shape[1 + dim], windows.shape[1 + len(shift) + dim]
-        step = step if count > 1 else 0
-        is_shifted = is_shifted or step > 0
+        seam = count * size - step * min(count - 1, 1)
         places = torch.arange(count * size, device=windows.device)
-        wrapped = (places >= count * size - step).view(1, count, 1, size)
+        wrapped = (places >= seam).view(1, count, 1, size)
         region = (2 * region[:, None, :, None] + wrapped).flatten(2).flatten(0, 1)
-    if not is_shifted:
-        return None
     return -100 * (region[:, :, None] != region[:, None]).to(windows.dtype)

@@ -33,12 +33,20 @@ def join_patches(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return x
 
 
+def roll_windows(x: torch.Tensor, dim: int, step: int, windows: int) -> torch.Tensor:
+    """Rolls back by `step`, unless there is one window. No branch hangs on the size."""
+    side = x.shape[dim]
+    places = torch.arange(side, device=x.device) + step * min(windows - 1, 1)
+    return x.index_select(dim, torch.where(places < side, places, places - side))
+
+
 @torch.fx.wrap
 def to_windows(x: torch.Tensor, size: list[int], shift: list[int]) -> torch.Tensor:
     """A side that fits in one window is that window's, and is not rolled."""
     for dim, step in enumerate(shift):
-        if step > 0 and x.shape[1 + dim] > size[dim]:
-            x = x.roll(-step, 1 + dim)
+        if step > 0:
+            count = (x.shape[1 + dim] + size[dim] - 1) // size[dim]
+            x = roll_windows(x, 1 + dim, step, count)
     sizes = [min(side, x.shape[1 + dim]) for dim, side in enumerate(size)]
     return cut_into_patches(x, sizes).contiguous()
 
@@ -49,8 +57,10 @@ def from_windows(
 ) -> torch.Tensor:
     x = join_patches(windows, like)
     for dim, step in enumerate(shift):
-        if step > 0 and windows.shape[1 + dim] > 1:
-            x = x.roll(step, 1 + dim)
+        if step > 0:
+            x = roll_windows(
+                x, 1 + dim, x.shape[1 + dim] - step, windows.shape[1 + dim]
+            )
     return x
 
 
