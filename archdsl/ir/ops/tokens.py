@@ -68,6 +68,9 @@ class ToTokens(Regrouping):
         """A map is copied here, or else each linear layer that reads it would make a copy."""
         return "nothing" if inputs[0].sides else "view"
 
+    def module(self, *inputs: Shape) -> Code | None:
+        return call("ToTokens") if inputs[0].sides else None
+
     def function(self, *inputs: Shape) -> Code:
         if isinstance(inputs[0], Tokens):
             return Text("{}.flatten(1, -2)", (X,))
@@ -89,6 +92,9 @@ class ToGrid(Regrouping):
 
     def is_identity(self, *inputs: Shape) -> bool:
         return isinstance(inputs[0], Tokens)
+
+    def module(self, *inputs: Shape) -> Code:
+        return call("ToGrid")
 
     def function(self, *inputs: Shape) -> Code:
         return Text("{}.movedim(1, -1).contiguous()", (X,))
@@ -143,6 +149,9 @@ class Token(Regrouping):
 
     def caption(self) -> str:
         return f"token {self.place}"
+
+    def module(self, *inputs: Shape) -> Code:
+        return call("PickToken", Constant("place", self.place))
 
     def function(self, *inputs: Shape) -> Code:
         return Text("{}[:, {}]", (X, Constant("place", self.place)))

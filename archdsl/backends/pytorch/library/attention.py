@@ -7,6 +7,25 @@ import torch.nn.functional as F
 from torch import nn
 
 
+class ToTokens(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.flatten(2).transpose(1, 2).contiguous()
+
+
+class ToGrid(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.movedim(1, -1).contiguous()
+
+
+class PickToken(nn.Module):
+    def __init__(self, place: int) -> None:
+        super().__init__()
+        self.place = place
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x[:, self.place]
+
+
 class Embedding(nn.Embedding):
     """Looks ids up. Given tokens, it scores every word, as a tied output layer."""
 
