@@ -89,7 +89,7 @@ def main(argv: Sequence[str]) -> int:
 
 def run() -> None:
     """The entry point of the process."""
-    gc.set_threshold(50_000)  # Start-up makes many objects and little garbage.
+    gc.set_threshold(200_000)  # Start-up makes many objects and little garbage.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,8 @@ from archdsl.elaborate.built_in import BUILT_IN
 from archdsl.elaborate.values import Clash, Pending, Scope, SharedScope, Value, Written
 from archdsl.syntax import tree
 from archdsl.syntax.parser import parse_file
+
+_DEFINED = re.compile(r"^(?:block|let) (\w+)", re.MULTILINE)
 
 
 class Program(NamedTuple):
@@ -57,9 +60,30 @@ def link(
 @cache
 def library(folder: Path) -> Scope:
     scope = SharedScope(BUILT_IN)
-    for path in sorted(folder.glob("*.arch")):
-        _define(parse_file(files.read_source(path)), scope)
+    sources = list(map(files.read_source, sorted(folder.glob("*.arch"))))
+    if folder == files.LIBRARY:
+        scope.names = _ShippedNames(sources, scope)
+        return scope
+    for source in sources:
+        _define(parse_file(source), scope, scope.names)
     return scope
+
+
+class _ShippedNames(dict[str, Value]):
+    """The library's definitions. A file is parsed when one of its own is first looked up."""
+
+    def __init__(self, sources: list[Source], scope: Scope) -> None:
+        super().__init__({name: s for s in sources for name in _DEFINED.findall(s.text)})
+        self._scope = scope
+
+    def __getitem__(self, name: str) -> Value:
+        if type(source := super().__getitem__(name)) is Source:
+            defined: dict[str, Value] = {}
+            _define(parse_file(source), self._scope, defined)
+            for each, value in defined.items():
+                if super().__getitem__(each) is source:  # Another thread may have been first.
+                    self[each] = value
+        return super().__getitem__(name)
 
 
 def _networks(file: tree.File) -> list[tree.Definition | tree.Variant]:
@@ -70,12 +94,12 @@ def _networks(file: tree.File) -> list[tree.Definition | tree.Variant]:
     ]
 
 
-def _define(file: tree.File, scope: Scope) -> None:
+def _define(file: tree.File, scope: Scope, names: dict[str, Value]) -> None:
     for item in file.items:
         if isinstance(item, tree.Use):
             continue
         name = item.name
-        if name.text in scope.names:
+        if name.text in names:
             earlier = next(
                 n for n in map(tree.declared_name, file.items) if n and n.text == name.text
             )
@@ -84,9 +108,9 @@ def _define(file: tree.File, scope: Scope) -> None:
         if isinstance(item, tree.Variant) or (
             isinstance(item, tree.Let) and item.parameters is None
         ):
-            scope.names[name.text] = Pending(item, scope)
+            names[name.text] = Pending(item, scope)
         else:
-            scope.names[name.text] = Written(item, scope).bare
+            names[name.text] = Written(item, scope).bare
 
 
 class _Linker:
@@ -119,7 +143,7 @@ class _Linker:
                 except Fault as fault:
                     raise fault.at(item.span) from None
         self._open.pop()
-        _define(file, scope)
+        _define(file, scope, scope.names)
         self._origins.update({id(value): source for value in scope.names.values()})
         self._exports[source.path] = used.names | scope.names
         return self._exports[source.path]

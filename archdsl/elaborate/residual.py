@@ -114,8 +114,9 @@ def _handed(shortcut: Value, into: BlockBuilder, x: int, y: int, defaults: Defau
 
 def _working_shortcuts(runner: Context, entry: Shape, shape: Shape, stride: Stride) -> list[str]:
     """The library's shortcuts that take `entry` to `shape`, found by trying each."""
-    names = []
-    for name, value in library(LIBRARY).names.items():
+    names, known = [], library(LIBRARY).names
+    for name in known:
+        value = known[name]
         callee = value.callee if type(value) is Bound else None
         if isinstance(callee, Written) and callee.parameters[:2] == _HANDED:
             trial = runner.trial()

@@ -6,6 +6,9 @@ import networkx as nx
 import pytest
 
 import archdsl
+from archdsl import files
+from archdsl.elaborate.program import library
+from archdsl.syntax.parser import parse_file
 
 UNIT = "block unit(width, stride = 1) { conv(width, 3, stride = stride) }"
 
@@ -287,3 +290,9 @@ def test_calling_a_finished_layer_again_changes_nothing():
 def test_a_named_input_is_an_argument():
     net = build("input depth: 1x8x8\nconcat(identity, depth)", input="3x4x4", depth=(2, 4, 4))
     assert net.output_shape == (5, 4, 4)
+
+
+def test_the_library_knows_its_names_before_it_is_parsed():
+    sources = map(files.read_source, files.LIBRARY.glob("*.arch"))
+    defined = [item.name.text for source in sources for item in parse_file(source).items]
+    assert sorted(defined) == sorted(library(files.LIBRARY).names)
