@@ -3,8 +3,8 @@
     python benchmarks/gpu.py
     python benchmarks/gpu.py --no-tests --rows resnet50:256:bf16 --contenders ours --profile
 
-Each contender of each row has a process of its own. They all compile side by side while the tests
-run, and then take turns on the quiet card, the most telling row first.
+Each contender of each row has a process of its own. Those of a few rows compile side by side, and
+then take turns on the quiet card. The most telling rows come first.
 """
 
 import argparse
@@ -18,7 +18,6 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
-from multiprocessing.connection import wait
 from pathlib import Path
 
 import contenders
@@ -33,11 +32,17 @@ ROWS = [
     "densenet121:64:bf16",
     "pyramidnet_a270:128:bf16",
     "resnet50:256:bf16",
+    "resnet50:16:bf16",
+    "densenet_bc100_k12:64:fp32",
+    "resnet50:64:fp32",
+    "mobilenet_v2:128:bf16",
+    "vit_b_16:64:bf16",
+    "resnet56:64:bf16",
 ]
 _PEERS = ["channels_last", "reduce_overhead", "compile", "stock"]
 _TESTS = ["tests/cuda", "tests/engine/test_optimize.py", "tests/test_private_torch.py"]
 _WARM_UP, _ROUNDS, _STEPS_IN_A_ROUND = 5, 5, 3
-_SECONDS_FOR_A_TURN = 2.5
+_SECONDS_FOR_A_TURN, _CORES_FOR_A_ROW = 2.5, 3
 _MIB = 2**20
 
 
@@ -101,7 +106,7 @@ def _contend(row, name, options, pipe):
         return
     result = {"first_s": contender.preparation + _first_step(contender.step)}
     torch.cuda.empty_cache()
-    pipe.send(None)
+    pipe.send(True)
     pipe.recv()
     result["first_s"] += _seconds(contender.step, _WARM_UP)
     rounds = [_seconds(contender.step, _STEPS_IN_A_ROUND) for _ in range(_ROUNDS)]
@@ -124,62 +129,72 @@ def _contend(row, name, options, pipe):
 
 
 def _receive(pipe, until):
-    """A list of the next message, or an empty one if the process has failed or is late."""
+    """The next message, or None if the process has failed or is late."""
     try:
-        return [pipe.recv()] if wait([pipe], max(until - time.monotonic(), 0)) else []
+        return pipe.recv() if pipe.poll(max(until - time.monotonic(), 0)) else None
     except (EOFError, ConnectionError):
-        return []
+        return None
 
 
-def _run_tests(until):
+def _run_tests(seconds):
     command = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", "--import-mode=importlib"]
-    command += ["-m", "cuda", "-n", str(max(1, os.cpu_count() // 2)), *_TESTS]
-    root, seconds = Path(__file__).parent.parent, until - time.monotonic()
+    command += ["-m", "cuda", "-n", str(min(os.cpu_count(), 12)), *_TESTS]
+    root = Path(__file__).parent.parent
     try:
         return subprocess.run(command, cwd=root, stdout=sys.stderr, timeout=seconds).returncode == 0
     except subprocess.TimeoutExpired:
         return False
 
 
-def main(options):
-    started = time.monotonic()
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["contenders", "torchvision", "archdsl.engine"])
+def _wave(context, rows, options, end):
+    """Yields (row, contender, answer). There is no answer from one that failed or was late."""
     workers = {}
-    for row in options.rows:
+    for row in rows:
         for name in options.contenders:
             pipe, other_end = context.Pipe()
             process = context.Process(target=_contend, args=(row, name, options, other_end))
             process.start()
             other_end.close()
             workers[row, name] = process, pipe
-    end = started + options.budget
     ready_by = end - _SECONDS_FOR_A_TURN * len(workers)
-    passed = options.no_tests or _run_tests(ready_by)
     for process, pipe in workers.values():
         if not _receive(pipe, ready_by):
             process.kill()
             process.join()
-    cases, run = {}, {"machine": "", "skipped": []}
-    for (row, name), (process, pipe) in workers.items():
-        answer = []
+    # These hold their memory from the first step on, so they leave first.
+    for row, name in sorted(workers, key=lambda key: key[1] != "reduce_overhead"):
+        (process, pipe), answer = workers[row, name], None
         if process.is_alive() and time.monotonic() < end:
-            pipe.send(None)
+            pipe.send(True)
             answer = _receive(pipe, end)
         process.kill()
         process.join()
-        if not answer:
-            run["skipped"].append(f"{row} {name}")
-            continue
-        [(card, facts, result)] = answer
-        cases.setdefault(row, facts | {"results": {}})["results"][name] = result
-        tuning = f"cuDNN autotuning {'on' if options.autotune else 'off'}"
-        run |= {"machine": machine.describe(tuning, accelerator=card), "cases": [*cases.values()]}
-        seconds = time.monotonic() - started
-        print(f"[{seconds:4.0f} s] {row} {name}: {result['ms']:.2f} ms", file=sys.stderr)
-        if options.json:
-            options.json.write_text(json.dumps(run, indent=1))
-    print(tables.report({"cases": []} | run))
+        yield row, name, answer
+
+
+def main(options):
+    started = time.monotonic()
+    end = started + options.budget
+    passed = options.no_tests or _run_tests(options.budget)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["contenders", "torchvision", "archdsl.engine"])
+    tuning = f"cuDNN autotuning {'on' if options.autotune else 'off'}"
+    cases, run = {}, {"machine": "", "cases": [], "skipped": []}
+    size = max(1, os.cpu_count() // _CORES_FOR_A_ROW)
+    for first in range(0, len(options.rows), size):
+        for row, name, answer in _wave(context, options.rows[first : first + size], options, end):
+            if answer is None:
+                run["skipped"].append(f"{row} {name}")
+                continue
+            card, facts, result = answer
+            cases.setdefault(row, facts | {"results": {}})["results"][name] = result
+            run["machine"] = machine.describe(tuning, accelerator=card)
+            run["cases"] = [cases[row] for row in options.rows if row in cases]
+            seconds = time.monotonic() - started
+            print(f"[{seconds:4.0f} s] {row} {name}: {result['ms']:.2f} ms", file=sys.stderr)
+            if options.json:
+                options.json.write_text(json.dumps(run, indent=1))
+    print(tables.report(run))
     return 0 if passed else "The CUDA tests did not pass."
 
 

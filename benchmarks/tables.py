@@ -99,5 +99,7 @@ def report(run):
     if not all(case["published_stock"] for case in run["cases"]):
         parts.append("† No library has this network, so stock is archdsl's `plain=True` module.")
     if run["skipped"]:
-        parts.append("Not run, for lack of time: " + "; ".join(run["skipped"]) + ".")
+        parts.append(
+            "Not run, for lack of time or after an error: " + "; ".join(run["skipped"]) + "."
+        )
     return "\n\n".join(parts)

@@ -1,7 +1,10 @@
 """Each test here runs on a GPU, and most also on the CPU with CUDA graphs imitated."""
 
+import os
+
 import pytest
 import torch
+import torch.distributed as dist
 from support.imitated_cuda import ImitatedGraph, imitate_cuda
 
 
@@ -30,3 +33,17 @@ def replays(monkeypatch):
         return number
 
     return count
+
+
+@pytest.fixture
+def process_group(tmp_path):
+    store = dist.FileStore(str(tmp_path / "store"), 1)
+    dist.init_process_group("nccl", store=store, rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture(autouse=True)
+def autotuning(monkeypatch):
+    """CUDNN_BENCHMARK=1 runs the tests with cuDNN's autotuner."""
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", os.environ.get("CUDNN_BENCHMARK") == "1")

@@ -4,7 +4,6 @@ import gc
 
 import pytest
 import torch
-import torch.distributed as dist
 from support.gpu_pair import Pair, loss_of, train_step
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -35,7 +34,7 @@ def test_autocast_sees_fresh_weights_and_scaled_losses(replays, dtype):
 @pytest.mark.parametrize("kind", ["pyramid", "dense"])
 def test_cudnn_may_autotune(replays, monkeypatch, kind):
     pair = Pair("cuda", kind).warm()
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", not torch.backends.cudnn.benchmark)
     replays()
     pair.warm(shape=(5, 3, 12, 12))
     assert replays() == 4
@@ -118,14 +117,6 @@ def test_the_module_moves_to_the_cpu_and_back():
     for pair.device in ("cpu", "cuda"):
         pair.each(lambda model: model.to(pair.device))
         pair.warm()
-
-
-@pytest.fixture
-def process_group(tmp_path):
-    store = dist.FileStore(str(tmp_path / "store"), 1)
-    dist.init_process_group("nccl", store=store, rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("partial", [False, True])

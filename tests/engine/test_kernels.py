@@ -1,36 +1,22 @@
 """The generated norm equals its reference form, at every vector width, and stays in its tensors."""
 
-import ctypes
-import mmap
 import random
-from math import inf, prod
+from math import inf
 
 import pytest
 import torch
+from support.fences import fenced
 from torch import nn
 
 import archdsl
 from archdsl.engine.kernels import choice, maps
 from archdsl.engine.kernels.cpu import launch, native, norms
-from archdsl.engine.kernels.maps import CHANNELS_LAST, strides_in
+from archdsl.engine.kernels.maps import CHANNELS_LAST
 from archdsl.engine.kernels.reference import Affine, Convolution, NormSettings
 from archdsl.engine.operations.unit import REFERENCE_NORM
 
 pytestmark = pytest.mark.skipif(native.machine() is None, reason="needs llvmlite and OpenMP")
 GENERATED = norms.GeneratedNorm(CHANNELS_LAST)
-
-
-def fenced(shape, dtype, at_end):
-    """Uninitialised memory with an unreadable page right behind it, or right in front."""
-    page, size = mmap.PAGESIZE, prod(shape) * dtype.itemsize
-    inner = -(-size // page) * page
-    memory = torch.frombuffer(mmap.mmap(-1, inner + 2 * page), dtype=torch.uint8)
-    for offset in 0, page + inner:
-        fence = ctypes.c_void_p(memory.data_ptr() + offset)
-        assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(page), 0) == 0
-    start = page + (inner - size) * at_end
-    flat = memory[start : start + size].view(dtype)
-    return flat.as_strided(shape, strides_in(CHANNELS_LAST, shape) if shape[1:] else (1,))
 
 
 @pytest.fixture(params=[16, 8, 4])

@@ -1,10 +1,13 @@
 """Small networks with odd sizes that reach every Triton kernel, beside their plain forms."""
 
 import copy
+from unittest import mock
 
 import torch
+from torch import nn
 
 import archdsl
+from archdsl.engine.kernels import gpu
 
 SPECS = {
     "densenet": """
@@ -88,6 +91,9 @@ def only_norms_learn_step(model, call, x):
     return train_step(model, call, x)
 
 
+OTHER_STEPS = [penalised_step, frozen_norms_step, only_norms_learn_step]
+
+
 def results(model, state, x, step, dtype):
     """The output, the gradients as one vector, and the buffers as one."""
     model.load_state_dict(state)
@@ -116,7 +122,9 @@ def build(name, device, batch=3):
 def check(name, device, dtype, step=train_step, batch=3, calls=1, floor=2e-5):
     """Against float64, the engine must be about as close as plain is. Returns its explanation."""
     fast, plain, state, x = build(name, device, batch)
-    usual = results(plain, state, x, step, dtype)
+    # TF32 has the digits of float16, and cuDNN uses it for some shapes only.
+    is_tf32 = device == "cuda" and dtype is torch.float32 and gpu.allows_tf32()
+    usual = results(plain, state, x, step, torch.float16 if is_tf32 else dtype)
     exact = results(plain.double(), state, x.double(), step, torch.float64)
     for _ in range(calls):
         ours = results(fast, state, x, step, dtype)
@@ -126,3 +134,31 @@ def check(name, device, dtype, step=train_step, batch=3, calls=1, floor=2e-5):
             assert error <= 3 * allowed + floor, (error, allowed, said)
     assert "in Triton" in said and "failed its check" not in said, said
     return said
+
+
+def check_nan(name, device, dtype):
+    """One NaN in the input spoils whatever it spoils in plain."""
+    fast, plain, state, x = build(name, device)
+    x[0, 0, 1, 1] = torch.nan
+    ours, theirs = (results(model, state, x, train_step, dtype) for model in (fast, plain))
+    assert all(torch.equal(ours[i].isnan(), theirs[i].isnan()) for i in (0, 2))
+    assert ours[1].isnan().any()
+
+
+def check_with_a_fault(faulty):
+    """The results are right even if the fused convolution's are not. Returns the explanation."""
+    from archdsl.engine.kernels.gpu.layers import FusedConvolution
+
+    backward = FusedConvolution.backward
+
+    def wrong(*args):
+        found = backward(*args)
+        return found._replace(weight=-found.weight)
+
+    layers = nn.BatchNorm2d(3), nn.ReLU(), nn.Conv2d(3, 5, 1)
+    x, plain = torch.randn(2, 3, 4, 5), nn.Sequential(*layers)
+    fast = archdsl.speed_up(copy.deepcopy(plain))
+    with mock.patch.object(FusedConvolution, "backward", wrong if faulty else backward):
+        found = [results(m, m.state_dict(), x, train_step, torch.float32) for m in (fast, plain)]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+    return archdsl.explain(fast)

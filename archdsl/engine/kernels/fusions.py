@@ -51,7 +51,7 @@ def candidate(node: Node, unit: FusedUnit, measures: bool) -> Fusion | None:
         return None
     if prod(weight.shape) >= 2**30 or x.shape[3] >= 2**13:  # Offsets within a tile have 32 bits.
         return None
-    sizes = tiles.for_convolution(x.shape, outputs, side, x.dtype.itemsize, unit.norm is not None)
+    sizes = tiles.for_convolution(x, outputs, side, unit.norm is not None)
     return layers.FusedConvolution(sizes, measures) if sizes else None
 
 

@@ -26,7 +26,7 @@ from archdsl.engine.kernels.maps import as_rows
 Block: TypeAlias = tl.tensor
 """A block of values, or of pointers, inside a kernel."""
 _VECTOR_BYTES = 16
-_AMPERE, _HOPPER = 8, 9
+_AMPERE, HOPPER = 8, 9
 EARLY = True
 _MOST_THREADS = 16
 _WANTED: ContextVar[set[Any] | None] = ContextVar("kernels to compile", default=None)
@@ -71,7 +71,7 @@ def launch(
     stages: int = 1,
 ) -> None:
     """Raises RuntimeError if the kernel cannot be compiled, or does not fit the card."""
-    early = EARLY and card(device).generation >= _HOPPER
+    early = EARLY and card(device).generation >= HOPPER
     options = {"num_warps": warps, "num_stages": stages, "launch_pdl": early}
     try:
         with _on(device):

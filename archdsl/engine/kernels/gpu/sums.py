@@ -14,10 +14,8 @@ from archdsl.engine.kernels.reference import Pair
 
 _PARTS, _CHANNELS = tl.constexpr(512), tl.constexpr(4)
 """A program's tile of a norm's sums."""
-_SLICES, _WEIGHTS = tl.constexpr(16), tl.constexpr(256)
+_SLICES, _WEIGHTS = tl.constexpr(32), tl.constexpr(128)
 """And its tile of a weight's gradients."""
-TABLE_STEP = 8
-"""A table of scales and shifts has zeros up to a multiple of this many channels."""
 
 
 class Running(NamedTuple):
@@ -31,7 +29,7 @@ class Running(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The norm whose scales and shifts are wanted, and where they go."""
+    """A norm, and where its scales and shifts go. Zeros fill both up to a multiple of 8."""
 
     gamma: Block
     beta: Block
@@ -90,8 +88,9 @@ def _summarise(
     tl.store(running.var + c, old_var * running.kept + var * running.of_var, c < tracked)
     if tabled > 0:
         scale, shift = line(gamma, beta, mean, tl.where(c < channels, var, 1.0), table.eps)
-        tl.store(table.out + c, scale)
-        tl.store(table.out + tl.num_programs(0) * _CHANNELS + c, shift)
+        padded = tl.cdiv(channels, 8) * 8
+        tl.store(table.out + c, scale, c < padded)
+        tl.store(table.out + padded + c, shift, c < padded)
 
 
 def summarise(
@@ -108,14 +107,14 @@ def summarise(
     first = len(known[0]) if known else 0
     channels = first + sums.shape[1] // 2
     mean, var = sums.new_empty(channels), sums.new_empty(channels)
-    width = channels + -channels % TABLE_STEP
+    width = channels + -channels % 8
     table = sums.new_empty(2, width) if norm else None
     # What is not there has no channels, so one variant of the kernel does for all.
     absent = mean, var
     launch(
         _summarise,
         sums.device,
-        width // _CHANNELS.value,
+        ceiling(width, _CHANNELS.value),
         *(sums, known or absent, mean, var, Running(*(running or absent), *map(float, shares))),
         Table(norm[0], norm[1], float(norm[2]), table) if norm else Table(*absent, 0.0, mean),
         *(len(sums), first, channels, *[len(each[0]) if each else 0 for each in (running, norm)]),
@@ -166,7 +165,7 @@ def _add_slices(slices: Block, out: Block, program: Block, count: int, size: int
     size = size // 8 * 8
     places = program * _WEIGHTS + tl.arange(0, _WEIGHTS)
     total = tl.zeros((_SLICES, _WEIGHTS), tl.float32)
-    for top in tl.range(0, count, _SLICES, loop_unroll_factor=2):
+    for top in range(0, count, _SLICES):
         row = top + tl.arange(0, _SLICES)[:, None]
         inside = (row < count) & (places[None, :] < size)
         total += tl.load(slices + row.to(tl.int64) * size + places[None, :], inside, 0.0)

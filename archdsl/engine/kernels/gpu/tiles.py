@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from archdsl.engine.kernels.gpu.launch import card, ceiling
+from archdsl.capture import Value
+from archdsl.engine.kernels.gpu.launch import HOPPER, card, ceiling
 
 
 class Tiles(NamedTuple):
@@ -61,11 +62,9 @@ class Products(NamedTuple):
     """For both gradients in one kernel."""
 
 
-def for_convolution(
-    shape: tuple[int, ...], outputs: int, side: int, itemsize: int, normed: bool
-) -> Products | None:
+def for_convolution(x: Value, outputs: int, side: int, normed: bool) -> Products | None:
     """None where cuDNN is quicker."""
-    _, channels, height, width = shape
+    (_, channels, height, width), itemsize = x.shape, x.dtype.itemsize
     deep, reach = 128 // itemsize, side * side * outputs
     across = min(max(1 << (outputs - 1).bit_length(), 16), 128)
     if side == 1:
@@ -79,7 +78,9 @@ def for_convolution(
     else:
         return None
     whole = 64 if reach <= 64 else 128
-    both = Tiles(32, 64, whole, 4, 3, 2, 3) if reach <= 128 and itemsize == 2 else None
+    # Before Hopper, both operands of a product take registers.
+    most = 128 if card(x.device).generation >= HOPPER else 64
+    both = Tiles(32, 64, whole, 4, 3, 2, 3) if reach <= most and itemsize == 2 else None
     weight = Tiles(deep, 64, whole, 4, 3, 3)
     if side > 1 and (both or weight).period(height * width) > _LONGEST_PERIOD:
         return None
