@@ -17,7 +17,7 @@ from archdsl.elaborate.reporting import at_users_line
 from archdsl.elaborate.settings import as_text
 from archdsl.ir.graph import Block, Graph
 from archdsl.ir.prune import prune
-from archdsl.ir.shapes import folded
+from archdsl.ir.shapes import Map, Tokens, folded
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -148,12 +148,12 @@ class Network:
 
     @property
     def features(self) -> tuple[Feature, ...]:
-        """The labelled feature maps that `backbone` can return, in running order."""
+        """The labelled maps and tokens that `backbone` can return, in running order."""
         root = self.ir.root
         return tuple(
             Feature(label, root.shapes[t].channels, folded(root.strides[t]), tuple(root.shapes[t]))
             for label, t in root.labels.items()
-            if root.shapes[t].sides and "." not in label
+            if isinstance(root.shapes[t], Map | Tokens) and "." not in label
         )
 
     def backbone(self, *labels: str) -> Network:

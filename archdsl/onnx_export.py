@@ -30,7 +30,7 @@ _OLDEST_ONNXSCRIPT = (0, 7)
 # Protobuf cannot pass 2 GiB. This many float32 values leave room for the graph and the buffers.
 _MOST_PARAMETERS = 530_000_000
 _CHANGES = (1, -3, 2, -2, 4, -4, 8, -8, 16, -16, 32, -32, 64, -64, 128)
-_SIZES_TRIED = 3
+_NEAR_SIZES = 2
 
 
 def plain_model(net: Network) -> nn.Module:
@@ -128,14 +128,14 @@ def _other_sizes(net: Network, model: nn.Module, samples: Mapping[str, Tensor]) 
                     yield _Case(inputs, tuple(leaves(result, Tensor)))
 
     # A few pixels more may only be lost to a stride.
-    cases = [*islice(taken([(0.5, 0), (2, 0)]), 1)]
+    cases = [*taken([(0.5, 0), (2, 0)])]
     if not cases:
         raise ArchError(
             f"`{net.name}` takes no other size than {show(net.input_shape)}, as happens when a "
             "`linear` follows `flatten`, or there is a weight for each position",
             "leave out --dynamic-size, and choose the size with --set input=…",
         )
-    return [*cases, *islice(taken((1, change) for change in _CHANGES), _SIZES_TRIED - 1)]
+    return [*cases, *islice(taken((1, change) for change in _CHANGES), _NEAR_SIZES)]
 
 
 def _resized(x: Tensor, shape: Shape, factor: float, change: int) -> Tensor:

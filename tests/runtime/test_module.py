@@ -99,3 +99,8 @@ def test_a_subclass_copies_as_itself(net):
 def test_a_module_too_large_to_build_is_refused():
     with pytest.raises(archdsl.ArchError, match="limit of 4,000,000,000"):
         archdsl.parse("network N {\ninput 99999\nlinear(99999)\n}").to_torch()
+
+
+def test_a_transformers_stages_are_a_backbone():
+    backbone = archdsl.load("swin_t").backbone()
+    assert backbone.output_shape == ((56, 56, 96), (28, 28, 192), (14, 14, 384), (7, 7, 768))

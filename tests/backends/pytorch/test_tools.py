@@ -9,6 +9,7 @@ from support.shipped import each_shipped_name
 from support.sized_spec import any_arguments, sized_spec
 
 import archdsl
+from archdsl.runtime.examples import example_inputs
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Using padding=.same."),
@@ -17,13 +18,13 @@ pytestmark = [
 
 
 def assert_scripts_and_traces(net):
-    model, x = net.to_torch(plain=True).eval(), torch.randn(1, *net.input_shape)
+    model, xs = net.to_torch(plain=True).eval(), example_inputs(net.ir, 1)
     if net.ir.root.layers > 2000:  # Untrained, such a network overflows float32.
-        model, x = model.double(), x.double()
+        model, xs = model.double(), [x.double() for x in xs]
     with torch.no_grad():
-        expected = model(x)
-        torch.testing.assert_close(torch.jit.script(model)(x), expected)
-        torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), expected)
+        expected = model(*xs)
+        torch.testing.assert_close(torch.jit.script(model)(*xs), expected)
+        torch.testing.assert_close(torch.fx.symbolic_trace(model)(*xs), expected)
 
 
 def assert_compiles_and_exports(net):
@@ -54,8 +55,10 @@ def seeds(quick, all):
 @pytest.mark.parametrize("name", each_shipped_name())
 def test_a_shipped_spec_scripts_and_traces(name):
     net = archdsl.load(name)
-    small = net.input_shape[1] > 200 and "alexnet" not in name
-    assert_scripts_and_traces(net.set(input=(3, 64, 64)) if small else net)
+    shape = net.input_shape
+    if shape[-1] > 100 and "alexnet" not in name:
+        net = net.set(input=(*shape[:-2], 64, 64) if len(shape) > 2 else (16,))
+    assert_scripts_and_traces(net)
 
 
 @pytest.mark.parametrize("seed", seeds(16, 200))
