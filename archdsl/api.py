@@ -159,15 +159,21 @@ class Network:
     def backbone(self, *labels: str) -> Network:
         """The network cut down to return these labelled tensors; by default, each stage's.
 
+        A label of streams stands for all of them, and `name[0]` for one.
         Its state dict is a subset of the whole network's, under the same keys.
         """
         graph, draft, parameters, _ = self._elaborated
         if not labels:
             maps = [feature.name for feature in self.features]
-            stages = [n.name for n in graph.root.nodes if _is_stage(n.target) and n.name in maps]
+            names = {node.name for node in graph.root.nodes if _is_stage(node.target)}
+            stages = [label for label in maps if label.partition("[")[0] in names]
             labels = tuple(stages or maps)
         if not labels:
             raise ArchError(f"`{self.name}` has no labelled feature map", "label its stages")
+        streams = [[each for each in draft.labels if each.rpartition("[")[0] == n] for n in labels]
+        labels = tuple(
+            [each for n, own in zip(labels, streams, strict=True) for each in own or [n]]
+        )
         for label in labels:
             if label not in draft.labels:
                 known = listed([name for name in draft.labels if "." not in name] or ["none"])

@@ -40,6 +40,9 @@ def residual(
     callee = shortcut.callee if type(shortcut) is Bound else None
     if callee is NONE or into.shapes[x] is UNKNOWN or into.shapes[y] is UNKNOWN:
         return y
+    if x in into.bundles or y in into.bundles:
+        hint = "for one on every stream, write `each { residual { … } }`"
+        raise Fault("`residual` adds two tensors, and here gets streams", hint)
     shape, stride = into.shapes[y], over(into.strides[y], into.strides[x])
     place = bound.sites["shortcut"][0].span if "shortcut" in bound.sites else span
 

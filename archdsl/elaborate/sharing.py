@@ -25,6 +25,7 @@ class _Layer(NamedTuple):
 
 def use_shared(runner: Context, shared: Shared, into: BlockBuilder, x: int, span: Span) -> int:
     name, reporter, inner = shared.weights.name, runner.reporter, into.child(x)
+    inner.is_shared = True
     around, runner.replacements = runner.replacements, shared.replacements
     reporter.enter("in the shared `{}`", (name,), span)
     try:
@@ -74,6 +75,8 @@ def _layers(block: Block) -> list[_Layer]:
 
 
 def _require_same(name: str, first: Block, place: Span, block: Block) -> None:
+    if first.shapes_of(first.inputs) == block.shapes_of(block.inputs):
+        return
     for before, now in zip_longest(_layers(first), _layers(block)):
         if cause := _difference(before, now):
             entry, earlier = (each.shapes[each.inputs[0]] for each in (block, first))

@@ -59,7 +59,7 @@ class BlockBuilder:
 
     __slots__ = (
         *("parent", "derivation", "shapes", "strides", "marks", "nodes", "labels", "inputs"),
-        *("borrows", "_names", "_counts", "_size", "ports", "bundles"),
+        *("borrows", "_names", "_counts", "_size", "ports", "bundles", "is_shared"),
     )
 
     def __init__(
@@ -88,6 +88,8 @@ class BlockBuilder:
         self._names: set[str] = set()
         self._counts: dict[str, int] = {}
         self._size = 0
+        self.is_shared = False
+        """If so, a label is an input of its own even where it is also the tensor that enters."""
         self.ports = NO_PORTS
         self.bundles: dict[int, tuple[int, ...]] = {}
 
@@ -141,7 +143,7 @@ class BlockBuilder:
         self.derivation.borrows |= self.derivation is not parent.derivation
         outer = parent.borrow(owner, tensor, label)
         for inner, fed_by in self.inputs.items():
-            if fed_by == outer:
+            if fed_by == outer and not (self.is_shared and inner in self.members(0)):
                 return inner
         shape, mark = parent.shapes[outer], parent.marks[outer]
         entry = next(iter(self.inputs.values()))

@@ -15,7 +15,7 @@ from archdsl.lsp.names import Names
 from archdsl.lsp.symbols import Symbol, outline
 from archdsl.lsp.words import Word
 
-_NAMING = ("block", "network", "let", "stage", "for", "schedule")
+_NAMING = ("block", "network", "let", "shared", "extern", "stage", "for", "schedule")
 
 
 class Offers(NamedTuple):

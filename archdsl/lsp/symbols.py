@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from archdsl import files
 from archdsl.diagnostics import Source, Span
-from archdsl.lsp.words import Word, Words
+from archdsl.lsp.words import DEFINING, Word, Words
 
 Kind = Literal[
     "layer", "block", "network", "function", "constant", "parameter", "label", "attribute",
@@ -68,7 +68,7 @@ class Outline:
         elif word is head and word.is_keyword:
             if word.text == "use":
                 self.uses.append(Span(self.words.source, word.start, name.end))
-            elif word.text in ("block", "network", "let") and name.kind == "NAME":
+            elif word.text in DEFINING and name.kind == "NAME":
                 self._read_definition(word)
 
     def _read_loop(self, word: Word, bracket: Word) -> None:
@@ -85,9 +85,12 @@ class Outline:
         parameters = tuple(self._parameters(name.after)) if has_parameters else ()
         mark = _next_of(head, "=", "{")
         kind: Kind = "block" if head.text == "block" else "network"
-        if head.text == "let":
+        if head.text in ("shared", "extern"):
+            kind = "layer" if head.text == "extern" else "block"
+        elif head.text == "let":
             kind = "function" if has_parameters else "constant"
-        stop = mark.before.end if mark.text == "{" and head.text != "let" else head.stop
+        has_body = mark.text == "{" and head.text in ("block", "network")
+        stop = mark.before.end if has_body else head.stop
         value = mark.after if mark.text == "=" and not has_parameters else None
         symbol = self._symbol(name, kind, head, stop, value)._replace(parameters=parameters)
         if kind == "network" and not symbol.doc:

@@ -18,6 +18,8 @@ from archdsl.diagnostics import Fault, Source, Span
 from archdsl.syntax.parser import lex
 from archdsl.syntax.tokens import CLOSERS, RESERVED, STATEMENT_WORDS, span_of
 
+DEFINING = ("block", "network", "let", "shared", "extern")
+
 
 @dataclass(eq=False, slots=True)
 class Word:
@@ -133,7 +135,7 @@ class Words:
 
 
 def _declares(word: Word) -> bool:
-    if word.text in ("block", "network", "let", "stage") and word.after.is_value_end:
+    if word.text in (*DEFINING, "stage") and word.after.is_value_end:
         return word.after.after.text in ("(", "{", "=", ":")
     return word.kind == "NAME" and word.after.text == ":"
 

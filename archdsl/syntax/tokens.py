@@ -40,11 +40,15 @@ def span_of(source: Source, token: Token) -> Span:
 
 def refine(source: Source, raw: Iterable[Token]) -> list[Token]:
     tokens = list(_separators_only(source, raw))
-    before = "NEWLINE"
+    before, in_block = "NEWLINE", False
     depths = [0]  # Operators since the last separator, for each open bracket.
     for token, following in pairwise([*tokens, Token("NEWLINE", "\n")]):
         if token.type == "NAME":
             token.type = _word_type(source, token, before, following)
+            if token.type in ("BLOCK", "NETWORK"):
+                in_block = token.type == "BLOCK"
+            elif token.type == "INPUT" and in_block and following.start_pos == token.end_pos:
+                token.type = "NAME"  # As in `input[0]`.
         before = token.type
         depths[-1] += before in _DEEPENING
         if token in CLOSERS:

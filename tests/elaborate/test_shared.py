@@ -134,6 +134,23 @@ def test_weights_whose_first_use_is_left_out_are_built_for_the_next():
     assert net.params == 148 == net.backbone("a").params
 
 
+def test_a_shared_chain_may_read_a_label_that_is_also_its_input():
+    net = network("side: tanh\nshared f = add(conv(4, 1), side)\nf -> f")
+    model, x = net.to_torch(), torch.randn(1, 4, 8, 8)
+    side = x.tanh()
+    torch.testing.assert_close(model(x), model.f.conv1(model.f.conv1(side) + side) + side)
+
+
+def test_a_shared_backbone_gives_its_levels_as_streams():
+    levels = "use resnet18\nblock levels {\nbody: ResNet18\n[body.layer1, body.layer2]\n}"
+    body = "shared f = levels\nold: f\ninput later: 3x32x32\nnew: later -> f"
+    changes = "[old[k] - new[k] for k in range(2)]"
+    net = archdsl.parse(f"{levels}\nnetwork N {{\ninput 3x32x32\n{body}\n{changes}\n}}")
+    x = torch.randn(1, 3, 32, 32)
+    assert [y.abs().sum() for y in net.to_torch().eval()(x, x)] == [0, 0]
+    assert net.params == archdsl.load("resnet18").backbone("layer2").params
+
+
 def test_diff_tells_shared_weights_from_separate_ones():
     one, two = (network(f"{word} f = conv(4, 3)\na: f\nb: f") for word in ("shared", "let"))
     assert (one.params, one.macs) == (two.params / 2, two.macs)

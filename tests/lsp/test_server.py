@@ -383,7 +383,7 @@ async def test_completion_in_a_body(edit, line, offered, withheld):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("‸", ["use", "block", "network", "let"]),
+        ("‸", ["use", "block", "network", "extern", "let"]),
         ("use res‸", files.shipped_names()),
         ('use "‸', ["parts.arch"]),
         ('use "../my spécs/p‸"', ["parts.arch"]),
