@@ -10,16 +10,18 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple
 
-from archdsl.analysis.edits import Comparer, Edit, EditKind, run_name
+from archdsl.analysis.edits import Comparer, Edit, EditKind, Segment, layer_edit, run_name
 from archdsl.analysis.levels import at_level
+from archdsl.analysis.sameness import START, same_layers
 from archdsl.analysis.summary import Totals, summarise
 from archdsl.analysis.units import UNKNOWN, Unknown
-from archdsl.ir.flat import flatten
+from archdsl.ir.flat import Layer, flatten
 from archdsl.ir.graph import Graph, Node, Weights, distinct_blocks, is_uncounted
 from archdsl.ir.shapes import Ids, Shape, Tokens, show
 from archdsl.ir.unfold import Unfolded
 
 _MOST_LISTED = 6
+_UNCOUNTED = ("follows", "starts")
 
 
 class Change(NamedTuple):
@@ -48,7 +50,7 @@ class Stage(NamedTuple):
         """`resized` has the same layers, on tensors of other shapes."""
         if self.before is None or self.after is None:
             return "removed" if self.before else "added"
-        if any(change.kind != "follows" for change in self.changes):
+        if any(change.kind not in _UNCOUNTED for change in self.changes):
             return "changed"
         return "same" if self.before[1:] == self.after[1:] else "resized"
 
@@ -62,8 +64,8 @@ class Diff(NamedTuple):
 
     @property
     def changes(self) -> list[Change]:
-        """Without the widths that only follow from other changes."""
-        return [c for stage in self.stages for c in stage.changes if c.kind != "follows"]
+        """Without the widths that only follow from other changes, and without starting weights."""
+        return [c for stage in self.stages for c in stage.changes if c.kind not in _UNCOUNTED]
 
 
 def diff(first: Graph, second: Graph) -> Diff:
@@ -73,11 +75,47 @@ def diff(first: Graph, second: Graph) -> Diff:
         text = " → ".join(", ".join(map(_input, graph.input_shapes)) for graph in (first, second))
         a, b = (Side("input", graph.input_shapes[0], 0, 0) for graph in (first, second))
         stages.append(Stage(a, b, [Change("changed", "input", text, ("input",))]))
-    for before, after, edits in Comparer().segments(old, new):
+    segments, pairs = Comparer().segments(old, new), None
+    if any(segment.edits for segment in segments) or _shares(first):
+        pairs = same_layers(first, second)
+    for before, after, edits in segments if pairs is None else _abreast(old, new, pairs):
         stages.append(Stage(_side(before, old), _side(after, new), _changes(edits)))
-    if _shares(first) and not any(stage.changes for stage in stages):
+    if pairs is None and _shares(first) and not any(stage.changes for stage in stages):
         stages[-1].changes.extend(islice(_other_sharing(first, second), 1))
     return Diff(summarise(first).totals, summarise(second).totals, stages)
+
+
+def _abreast(old: Unfolded, new: Unfolded, pairs: list[tuple[Layer, Layer]]) -> list[Segment]:
+    """For one network in two groupings, the shortest runs of stages that hold the same layers."""
+    places = [{node.name: k for k, node in enumerate(view.nodes)} for view in (old, new)]
+    homes = [(_home(a, places[0]), _home(b, places[1])) for a, b in pairs]
+    reach = [dict[int, int](), dict[int, int]()]
+    starts: dict[int, list[Edit]] = {}
+    for (i, j), (a, b) in zip(homes, pairs, strict=True):
+        reach[0][i], reach[1][j] = max(reach[0].get(i, 0), j + 1), max(reach[1].get(j, 0), i + 1)
+        if a.op.values.get(START) != b.op.values.get(START):
+            starts.setdefault(j, []).append(layer_edit(b.name, a.op, b.op))
+    segments, i, j = list[Segment](), 0, 0
+    while i < len(old.nodes) and j < len(new.nodes):
+        first_i, first_j, stop_i, stop_j = i, j, i + 1, j + 1
+        while i < stop_i or j < stop_j:
+            if i < stop_i:
+                stop_j, i = max(stop_j, reach[0].get(i, 0)), i + 1
+            else:
+                stop_i, j = max(stop_i, reach[1].get(j, 0)), j + 1
+        if i == len(old.nodes) or j == len(new.nodes):
+            i, j = len(old.nodes), len(new.nodes)
+        edits = [edit for k in range(first_j, j) for edit in starts.get(k, ())]
+        segments.append(Segment(old.nodes[first_i:i], new.nodes[first_j:j], edits))
+    return segments
+
+
+def _home(layer: Layer, places: dict[str, int]) -> int:
+    """The place of the stage that holds a layer."""
+    name = layer.name
+    while name not in places:
+        name = name.rpartition(".")[0]
+    return places[name]
 
 
 def _input(shape: Shape) -> str:
@@ -160,4 +198,4 @@ def _text(group: list[Edit]) -> str:
         joint = "…" if name else " … "
         sides = [_span(old, last_old, joint), _span(new, last_new, joint)]
         parts.append(f"{name} {' → '.join(filter(None, sides))}".strip())
-    return f"{first.subject} " * (first.kind in ("changed", "follows")) + ", ".join(parts)
+    return f"{first.subject} " * (first.kind in ("changed", *_UNCOUNTED)) + ", ".join(parts)

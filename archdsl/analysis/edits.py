@@ -8,13 +8,16 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from archdsl.analysis.align import GAP, Pair, align
 from archdsl.analysis.levels import describe, describe_run, spell
+from archdsl.analysis.sameness import START
 from archdsl.analysis.signatures import Signatures, commutes
 from archdsl.ir.graph import Block, Node
 from archdsl.ir.op import Op
 from archdsl.ir.shapes import show, show_folded
 from archdsl.ir.unfold import Unfolded, open_all, open_none, unfold
 
-EditKind: TypeAlias = Literal["added", "removed", "replaced", "changed", "rewired", "follows"]
+EditKind: TypeAlias = Literal[
+    "added", "removed", "replaced", "changed", "rewired", "follows", "starts"
+]
 
 _MOST_REGROUPED = 4000
 """Longer stretches are compared layer by layer only if they have equally many layers."""
@@ -23,7 +26,8 @@ _MOST_REGROUPED = 4000
 class Edit(NamedTuple):
     """`values` are (option, before, after). Edits that share `subject` can be told as one.
 
-    One that `follows` is a width which its block derives from an input that has changed.
+    One that `follows` is a width which its block derives from an input that has changed. One
+    that `starts` is only in how a layer's weights start.
     """
 
     path: str
@@ -100,7 +104,7 @@ class Comparer:
         if self._signatures.of(first) == self._signatures.of(second):
             return []
         if isinstance(first, Op) and isinstance(second, Op):
-            return [_layer_edit(b.name, first, second)]
+            return [layer_edit(b.name, first, second)]
         if isinstance(first, Block) and isinstance(second, Block):
             if (edits := self._blocks.get((first, second))) is None:
                 edits = self._blocks[first, second] = self._inside(first, second)
@@ -206,7 +210,7 @@ def _replaced(path: str, first: Op | Block, second: Op | Block) -> Edit:
     return Edit(path, "replaced", f"{first.name} {second.name}", values)
 
 
-def _layer_edit(path: str, first: Op, second: Op) -> Edit:
+def layer_edit(path: str, first: Op, second: Op) -> Edit:
     if first.name != second.name:
         return _replaced(path, first, second)
     old, new, written = first.meaning(), second.meaning(), (first.values, second.values)
@@ -216,7 +220,8 @@ def _layer_edit(path: str, first: Op, second: Op) -> Edit:
         for name in old
         if old[name] != new[name] and written[0][name] != written[1][name]
     )
-    return Edit(path, "changed", first.name, values)
+    only_starts = [name for name, _, _ in values] == [START]
+    return Edit(path, "starts" if only_starts else "changed", first.name, values)
 
 
 def _option(name: str, value: object) -> str:

@@ -203,3 +203,26 @@ def test_which_layers_share_their_weights_is_a_change():
 def test_the_kind_of_an_input_is_a_change():
     first, second = (f"network N {{\n input {s}\n relu\n}}" for s in ("4x8", "tokens(4, 8)"))
     assert changes(first, second) == [("changed", "input", "4×8 → 4×8 tokens")]
+
+
+def test_starting_weights_are_shown_but_are_no_change():
+    report = archdsl.load("resnet18").diff(archdsl.load("resnet18", zero_init=True))
+    assert report["changes"] == []
+    assert "starts layer1.0–1.bn2: bn init 1 → 0" in report["rows"][1]["changes"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        ("a: relu\n b: tanh -> drop_path(0)", "relu -> tanh", True),
+        ("a: relu\n b: tanh -> drop_path(0.1)", "relu -> tanh", False),
+        ("drop_path(0.00909090880304575)", "a: drop_path(0.1 / 11)", True),
+        ("drop_path(0.0091)", "a: drop_path(0.1 / 11)", False),
+        ("add(add(relu, tanh), identity)", "add(identity, tanh, relu)", True),
+        ("concat(concat(relu, tanh), identity)", "concat(relu, tanh, identity)", True),
+        ("concat(concat(relu, tanh), identity)", "concat(tanh, relu, identity)", False),
+        ("shared c = conv(8, 1)\n c -> relu -> c", "conv(8, 1) -> relu -> conv(8, 1)", False),
+    ],
+)
+def test_one_network_in_other_words_is_no_change(first, second, same):
+    assert (changes(network(first), network(second)) == []) == same

@@ -10,7 +10,10 @@ from archdsl.backends.table.report import Report
 from archdsl.backends.table.summary import COUNTED, MACS_NOTE, figures_record, show_field
 from archdsl.ir.shapes import show
 
-_FOLLOWS_NOTE = "follows: a width that its block derives from its input; not counted as a change."
+_KIND_NOTES = {
+    "follows": "follows: a width that its block derives from its input; not counted as a change.",
+    "starts": "starts: how a layer's weights start; not counted as a change.",
+}
 
 
 def signed(number: int | Unknown) -> str:
@@ -93,5 +96,8 @@ def diff_report(diff: Diff, first: str, second: str) -> Report:
         tables.append(Table(kinds, listed))
     number = len(diff.changes)
     verdict = f"{number or 'no'} structural change{'s' * (number > 1)}"
-    notes = [*_total_notes(a, b), MACS_NOTE, *[_FOLLOWS_NOTE] * (len(listed) > number)]
+    kinds_shown = [
+        note for kind, note in _KIND_NOTES.items() if any(c["kind"] == kind for c in listed)
+    ]
+    notes = [*_total_notes(a, b), MACS_NOTE, *kinds_shown]
     return Report(f"A is {first}, B is {second}: {verdict}", data, tables, notes)

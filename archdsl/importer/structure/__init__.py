@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from archdsl import files
 from archdsl.api import Network, parse
+from archdsl.diagnostics import ArchError, SpecError
 from archdsl.importer.listing import Listing, Step
-from archdsl.importer.structure.externs import declare_externs
-from archdsl.importer.structure.pairing import pair
+from archdsl.importer.structure.network import Style, write_spec
+from archdsl.importer.structure.pairing import Mismatch, pair
 from archdsl.importer.structure.tidy import tidy
-from archdsl.importer.structure.vocabulary import Namer, spelled, spelled_input
 from archdsl.ir.flat import Layer
 from archdsl.syntax.format import format_source
 
@@ -25,6 +26,7 @@ class Structured(NamedTuple):
     text: str
     network: Network
     layers: dict[Step, Layer]
+    style: Style
 
     def prefix(self, step: Step) -> str:
         """The path of the step's module in the built network, without a closing dot."""
@@ -34,32 +36,19 @@ class Structured(NamedTuple):
 
 def structure(listing: Listing) -> Structured:
     """Raises Inexpressible for an opaque step or a sharing of weights that no spec can state."""
-    net, names = tidy(listing), Namer()
-    lines = [*declare_externs(net.nodes, names), f"network {names.take(listing.name)} {{"]
-    labels, ties = {net.inputs[0]: "input"}, dict[object, str]()
-    lines.append(f"input {spelled_input(net.inputs[0].shape)}")
-    for wire in net.inputs[1:]:
-        labels[wire] = names.take(wire.name)
-        lines.append(f"input {labels[wire]}: {spelled_input(wire.shape)}")
-    for node in net.nodes:
-        others = {port: labels[wire] for port, wire in node.inputs.items()}
-        start, callee = others.pop("", "input"), node.callee
-        options = {name: spelled(value) for name, value in node.options.items()}
-        given = [text if n.isdigit() else f"{n} = {text}" for n, text in (others | options).items()]
-        text = callee.name + f"({', '.join(given)})" * bool(given)
-        if callee.template:
-            text = callee.template.format(*others.values(), *[f"({t})" for t in options.values()])
-        elif callee.op and callee.op.category == "pool" and "over" in options:
-            text = f"{callee.name}({options['over']})"
-        if node.tie and node.tie not in ties:
-            ties[node.tie] = names.take("tied")
-            lines.append(f"shared {ties[node.tie]} = {text}")
-        labels[node.output] = names.take("step")
-        lines.append(f"{labels[node.output]}: {start} -> {ties.get(node.tie, text)}")
-    results = [names.take(name) for name in net.outputs]
-    lines += [f"{a}: {labels[w]}" for a, w in zip(results, net.outputs.values(), strict=True)]
-    lines += [f"output {', '.join(results)}", "}"]
-    text = format_source(files.text_source("\n".join(lines), "<text>"))
+    for style in (Style.FULL, Style.BLOCKS):
+        with suppress(SpecError, Mismatch):
+            return written(listing, style)
+    try:
+        return written(listing, Style.FLAT)
+    except (SpecError, Mismatch) as error:
+        raise ArchError(f"`{listing.name}` could not be written as a spec: {error}") from error
+
+
+def written(listing: Listing, style: Style) -> Structured:
+    """In one style. Raises SpecError or Mismatch unless the text is the listing's network."""
+    net = tidy(listing)
+    text = format_source(files.text_source(write_spec(listing.name, net, style), "<text>"))
     network = parse(text)
     layers = pair(net, network.ir)
-    return Structured(text, network, {s: layers[s] for s in listing.steps if s in layers})
+    return Structured(text, network, {s: layers[s] for s in listing.steps if s in layers}, style)

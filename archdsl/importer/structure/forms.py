@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -21,6 +22,7 @@ class Word(NamedTuple):
 Value: TypeAlias = bool | int | float | str | Word | tuple[int | float, ...]
 CLASSES = Word("classes")
 PASS = Word("identity")
+_HEAVY = ("conv", "linear", "capsule")
 
 
 @dataclass(eq=False)
@@ -46,13 +48,27 @@ class Callee:
     template: str = ""
     is_block: bool = False
     """Whether it is a block that the spec defines."""
+    is_unit: bool = False
+    """Whether that block is more than a row of layers, and so the stuff of stages."""
+    widths: frozenset[str] = frozenset({"width", "features", "groups", "hidden", "start", "stop"})
+    """The parameters that count channels."""
     takes_labels: bool = False
     """Whether its further inputs must be labels, as those of a block must."""
 
+    @property
+    def is_heavy(self) -> bool:
+        return self.takes_labels or bool(self.op and self.op.category in _HEAVY)
+
 
 LABEL = Callee("label")
-"""Resumes from its `target`, or runs it if that is shared weights. `place` picks a stream."""
+"""Resumes from its `target`, or from the stream of it at `place`."""
 SHARED = Callee("shared")
+USE = Callee("use", takes_labels=True)
+"""Runs the shared `weights`."""
+RULE = Callee("rule")
+"""A `widen` or a `schedule` around its body."""
+OUTPUT = Callee("output", takes_labels=True)
+NONE = Callee("none")
 STAGE = Callee("stage", ("count",))
 STREAMS = Callee("streams")
 RESIDUAL = Callee("residual")
@@ -78,6 +94,12 @@ class Form:
     @property
     def category(self) -> str:
         return self.callee.op.category if self.callee.op else ""
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it is or holds a weight matrix, as far as one can tell from outside."""
+        inside = any(form.is_heavy for part in self.parts.values() for form in part)
+        return inside or self.callee.is_heavy
 
 
 Body: TypeAlias = list[Form]
@@ -107,7 +129,17 @@ class Node:
     op: Op | None = None
     tie: object = None
     """Equal for nodes that use the same weights, and None if no other does."""
-    target: Wire | None = None
+
+
+def is_call(step: Node | Form | None, name: str, **stated: Value) -> bool:
+    """Whether it is this layer with these options, and the defaults for all others."""
+    if step is None or not step.callee.op or step.callee.name != name:
+        return False
+    return step.options == {**step.callee.defaults, **stated}
+
+
+def read_counts(nodes: list[Node], results: Iterable[Wire]) -> Counter[Wire]:
+    return Counter([*[wire for node in nodes for wire in node.inputs.values()], *results])
 
 
 def lineage(scope: Scope) -> list[Scope]:

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable
 from math import isclose
 
+from archdsl.analysis.sameness import RATE_TOLERANCE
 from archdsl.importer.listing import Step
 from archdsl.importer.structure.forms import Node, Wire
 from archdsl.importer.structure.tidy import Net
 from archdsl.ir.flat import Layer, flatten
 from archdsl.ir.graph import Graph
 from archdsl.ir.ops.opaque import Opaque
-
-RATE_TOLERANCE = 1e-6
-"""Rates of stochastic depth often come from a float32 table, and are equal to that precision."""
 
 
 class Mismatch(Exception):

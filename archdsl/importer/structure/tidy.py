@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from archdsl.importer.listing import Inexpressible, Listing, Step, Tensor
 from archdsl.importer.structure.externs import stride_between
-from archdsl.importer.structure.forms import IDENTITY, Node, Wire, common, lineage
+from archdsl.importer.structure.forms import (
+    CLASSES,
+    IDENTITY,
+    Node,
+    Wire,
+    common,
+    lineage,
+    read_counts,
+)
 from archdsl.importer.structure.vocabulary import Vocabulary, options_of, ports
 from archdsl.ir.builder import rule_of
 from archdsl.ir.op import Op
@@ -131,5 +138,30 @@ def _joined_sums(nodes: list[Node], outputs: dict[str, Wire]) -> list[Node]:
     return [node for node in nodes if node not in gone]
 
 
-def read_counts(nodes: list[Node], results: list[Wire]) -> Counter[Wire]:
-    return Counter([*[wire for node in nodes for wire in node.inputs.values()], *results])
+def mark_classes(net: Net) -> int | None:
+    """Turns the width of the layers that give the first output into `classes`, and returns it."""
+    makers, result = {node.output: node for node in net.nodes}, next(iter(net.outputs.values()))
+    reads, waiting, ends = read_counts(net.nodes, net.outputs.values()), [result], []
+    for wire in waiting:
+        node = makers.get(wire)
+        if not (node and node.op and node.step) or node.tie or reads[wire] > 1:
+            return None
+        if wire.shape.channels != result.shape.channels:
+            return None
+        if node.op.name == "linear" or (node.op.name == "conv" and node.options["groups"] == 1):
+            ends.append(node)
+        elif (
+            node.step.weights
+            or not node.inputs
+            or {"shape", "width"} & node.options.keys()
+            or node.op.open_arguments
+            or isinstance(node.op, Opaque | Concat)
+        ):
+            return None
+        else:
+            waiting += [wire for port, wire in node.inputs.items() if port != "like"]
+    if result.shape == net.inputs[0].shape:  # It restores its input, and names nothing.
+        return None
+    for node in ends:
+        node.options[node.callee.parameters[0]] = CLASSES
+    return result.shape.channels

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import keyword
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from decimal import Decimal
@@ -10,11 +12,11 @@ from fractions import Fraction
 from functools import cache
 from itertools import count
 
-from archdsl.backends.pytorch.names import MODULE_ATTRIBUTES, Names
+from archdsl.backends.pytorch.names import MODULE_ATTRIBUTES
 from archdsl.elaborate.built_in import BUILT_IN
 from archdsl.elaborate.program import library
 from archdsl.files import LIBRARY
-from archdsl.importer.structure.forms import Callee, Node, Value, Word
+from archdsl.importer.structure.forms import Callee, Form, Node, Value, Word
 from archdsl.ir.op import Op
 from archdsl.ir.ops.patterned import Rearrange
 from archdsl.ir.ops.weighted import Conv
@@ -65,6 +67,13 @@ def spelled(value: Value) -> str:
     return min(format(Decimal(text), "f"), text, key=lambda each: len(each) > 9)
 
 
+def as_word(step: Node | Form) -> Word:
+    """A layer with only options, as a value to pass."""
+    changed = [item for item in step.options.items() if item not in step.callee.defaults.items()]
+    given = ", ".join(f"{name} = {spelled(value)}" for name, value in changed)
+    return Word(step.callee.name + f"({given})" * bool(given))
+
+
 def spelled_input(shape: Shape) -> str:
     if isinstance(shape, Tokens | Ids):
         return f"{'ids' if isinstance(shape, Ids) else 'tokens'}({', '.join(map(str, shape))})"
@@ -74,28 +83,32 @@ def spelled_input(shape: Shape) -> str:
 @cache
 def _taken() -> frozenset[str]:
     words = {*BUILT_IN.names, *library(LIBRARY).names, *RESERVED, *STATEMENT_WORDS}
-    return frozenset({*words, *MODULE_ATTRIBUTES, "x", "classes", "extern"})
-
-
-def is_free(name: str) -> bool:
-    """Whether the language leaves this name to the spec."""
-    return name not in _taken()
+    words |= {*keyword.kwlist, "l", "O", "I"}  # The generated Python would rename these.
+    return frozenset({*words, *MODULE_ATTRIBUTES, "x", "classes", "extern", "index", "channels"})
 
 
 class Namer:
     """Hands out names that hide none of the language's, and that Python takes as they are."""
 
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self.taken = set(taken)
-        self._names = Names(self)
+    def __init__(self, around: Namer | None = None) -> None:
+        self._around, self.taken = _taken() if around is None else around, set[str]()
+        self._counts = Counter[str]()
 
     def __contains__(self, name: object) -> bool:
-        return name in self.taken or name in _taken()
+        return name in self.taken or name in self._around
+
+    @staticmethod
+    def is_reserved(name: str) -> bool:
+        return name in _taken()
 
     def take(self, wanted: str) -> str:
-        name = re.sub(r"\W+", "_", wanted).strip("_")[:60]
-        name = name if name.isidentifier() else f"n{name}" if name else "layer"
-        self.taken.add(name := self._names.take(name))
+        stem = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", wanted)).strip("_")[:60]
+        stem = next(name for name in (stem or "part", f"n{stem}", "part") if name.isidentifier())
+        name = stem = stem + "_" * (stem in _taken())
+        while name in self:
+            self._counts[stem] += 1
+            name = f"{stem}{'_' * stem[-1].isdigit()}{self._counts[stem] + 1}"
+        self.taken.add(name)
         return name
 
 

@@ -1,0 +1,246 @@
+"""Makes blocks of the source's classes, from the innermost outwards, and dissolves the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from torch import nn
+
+from archdsl.importer.structure.bodies import needs_lines, write_body
+from archdsl.importer.structure.forms import LABEL, SHARED, STREAMS, Body, Callee, Node, Wire
+from archdsl.importer.structure.nesting import Group, is_weights
+from archdsl.importer.structure.parameters import Instance, Parameters
+from archdsl.importer.structure.shortcuts import use_library_shortcuts, wrap_plain_bodies
+from archdsl.importer.structure.stages import fold, stage_lone_calls
+from archdsl.importer.structure.statements import statements
+from archdsl.importer.structure.templates import (
+    Choice,
+    Item,
+    attribute,
+    every,
+    overlay,
+    skeleton,
+    slots,
+)
+from archdsl.importer.structure.vocabulary import Namer, spelled
+from archdsl.importer.structure.wrapping import Listed, wrapped
+from archdsl.ir.shapes import Shape
+
+_MOST_PORTS = 6
+_MOST_CHOICES = 4
+_MOST_TRIED = 12
+"""Blocks that a new variant is tried against, and variants in one block."""
+
+
+class _Call(NamedTuple):
+    """An instance of a class. It runs on the first of its `inputs`, which may be a stand-in."""
+
+    group: Group
+    inputs: list[Wire]
+    output: Wire
+    body: Body
+
+
+class Blocks:
+    """`definitions` has the lines of each block. With `plain`, none has a stage or a residual."""
+
+    def __init__(self, names: Namer, places: dict[Wire, int], plain: bool) -> None:
+        self.definitions: list[list[str]] = []
+        self._names, self._places, self._plain = names, places, plain
+        self._done: dict[Group, list[Node]] = {}
+
+    def nodes_of(self, root: Group) -> list[Node]:
+        """The root's nodes, once all inside it is defined."""
+        for groups in _by_class([*root.groups()][:-1]):
+            contents = {group: self._contents(group) for group in groups}
+            if not _dissolves(contents):
+                self._define([self._call(group, nodes) for group, nodes in contents.items()])
+                contents = {group: self._done[group] for group in groups}
+            for group, nodes in contents.items():
+                self._done[group] = _declared(group, nodes) if group.declares else nodes
+        return self._contents(root)
+
+    def _contents(self, group: Group) -> list[Node]:
+        return [n for i in group.items for n in ([i] if isinstance(i, Node) else self._done[i])]
+
+    def _call(self, group: Group, nodes: list[Node]) -> _Call:
+        tensors = [wire for wire in group.inputs if not is_weights(wire)]
+        output, entry = group.outputs[0], Wire(Shape())
+        if len(group.outputs) > 1:
+            nodes = [*nodes, packed := _pack(group, group.outputs)]
+            output = packed.output
+        if len(group.outputs) > 1 and len(tensors) > 1:
+            entry = _pack(group, tensors).output
+            nodes = [*_unpack(group, entry), *nodes]
+        elif tensors:
+            kind = type(output.shape)
+            entry = max(tensors, key=lambda w: (type(w.shape) is kind, self._places.get(w, -1)))
+        others = [wire for wire in group.inputs if wire not in (entry, *entry.streams)]
+        body = write_body(nodes, entry, output, self._plain)
+        return _Call(group, [entry, *others], output, body if self._plain else fold(body))
+
+    def _define(self, calls: list[_Call]) -> None:
+        bodies = [call.body for call in calls]
+        if not self._plain:
+            use_library_shortcuts(bodies, together=True)
+            wrap_plain_bodies(bodies)
+            stage_lone_calls(bodies)
+        for members in _clusters(calls, self._plain):
+            self._define_one({k: calls[k] for k in sorted(members)})
+
+    def _define_one(self, calls: dict[int, _Call]) -> None:
+        items, first = _overlay(calls), next(iter(calls.values()))
+        assert items is not None
+        name, local = self._names.take(type(first.group.scope.module).__name__), Namer(self._names)
+        instances = {k: Instance(c.inputs, c.output, _index(c.group)) for k, c in calls.items()}
+        found = Parameters(items, instances, local)
+        labels = [local.take(_input_name(wire, first)) for wire in first.inputs[1:]]
+        inner = slots(items)
+        is_unit = any(slot.parts or slot.callee.is_block for slot in inner) or len(inner) > 6
+        callee = Callee(name, found.order(), found.defaults, widths=frozenset(found.widths))
+        callee.is_block, callee.takes_labels, callee.is_unit = True, True, is_unit
+        required = [each for each in callee.parameters if each not in found.defaults]
+        optional = [
+            f"{n} = {spelled(found.defaults[n])}" for n in callee.parameters[len(required) :]
+        ]
+        head = Listed(f"block {name}(", [*required, *labels, *optional], ") {")
+        body = statements(items, found.texts, ["input", *labels], local, first.group.scope.path)
+        opening = wrapped(head, 0) if head.items else f"block {name} {{"
+        self.definitions.append([opening, *found.lets, *body, "}"])
+        for k, (group, (entry, *others), output, _) in calls.items():
+            before = [_pack(group, [*entry.streams])] if entry.streams else []
+            inputs = {"": before[0].output if before else entry} if entry.shape else {}
+            inputs |= zip(labels, others, strict=True)
+            options = {each: values[k] for each, values in found.values.items() if k in values}
+            call = Node(callee, inputs, output, group.scope, options)
+            self._done[group] = [*before, call, *_unpack(group, output)]
+
+
+def _input_name(wire: Wire, call: _Call) -> str:
+    usual = "skip" if wire.shape.sides and call.output.shape.sides else "other"
+    return attribute(wire.name) or usual
+
+
+def _index(group: Group) -> int:
+    last = group.scope.path.rpartition(".")[2]
+    return int(last) if last.isascii() and last.isdigit() else 0
+
+
+def _pack(group: Group, wires: list[Wire]) -> Node:
+    whole = Wire(wires[0].shape, wires[0].stride, tuple(wires))
+    return Node(STREAMS, {str(k): wire for k, wire in enumerate(wires)}, whole, group.scope)
+
+
+def _unpack(group: Group, whole: Wire) -> list[Node]:
+    streams = enumerate(whole.streams)
+    return [Node(LABEL, {"": whole}, wire, group.scope, {"place": k}) for k, wire in streams]
+
+
+def _declared(group: Group, nodes: list[Node]) -> list[Node]:
+    assert group.declares
+    chain = write_body(nodes, next(iter(group.inputs), None), group.outputs[0], plain=True)
+    assert not needs_lines(chain) or _is_straight(nodes)
+    return [Node(SHARED, {}, group.declares, group.scope, parts={"chain": chain})]
+
+
+def _by_class(groups: list[Group]) -> Iterator[list[Group]]:
+    """Each class's instances together, after all that they hold, as far as recursion allows."""
+
+    def kind(group: Group) -> tuple[type, bool]:
+        return type(group.scope.module), group.declares is not None
+
+    while groups:
+        waiting = set(groups)
+        blocked = {g for g in groups if any(item in waiting for item in g.items)}
+        unfinished = set(map(kind, blocked))
+        ready = [group for group in groups if group not in blocked]
+        ready = [group for group in ready if kind(group) not in unfinished] or ready
+        classes: dict[Hashable, list[Group]] = {}
+        for group in ready:
+            classes.setdefault(kind(group), []).append(group)
+        yield from classes.values()
+        waiting.difference_update(ready)
+        groups = [group for group in groups if group in waiting]
+
+
+def _is_straight(nodes: list[Node]) -> bool:
+    in_a_row = all([*b.inputs.values()] == [a.output] for a, b in pairwise(nodes))
+    return in_a_row and len(nodes[0].inputs) <= 1
+
+
+def _dissolves(contents: dict[Group, list[Node]]) -> bool:
+    """Containers, trivial wrappers, and classes that only hold a stage are no blocks."""
+    group, first = next(iter(contents.items()))
+    every_body, longest = contents.values(), max(map(len, contents.values()))
+    if group.declares:
+        return all(map(_is_straight, every_body)) and (longest <= 3 or _is_container(group))
+    ports = max(max(len(each.inputs), len(each.outputs)) for each in contents)
+    if _is_container(group) or ports > _MOST_PORTS or longest == 1:
+        return True
+    if longest == 2 and not any(
+        len(b) == 2 and b[0].callee.is_block and b[1].callee.is_block for b in every_body
+    ):
+        return True
+    if longest <= 4 and all(_ends_a_residual(*item) for item in contents.items()):
+        return True
+    holds_stage = any(_numbered_units(nodes) > 1 for nodes in every_body)
+    if len(contents) == 1:
+        return holds_stage or len(group.outputs) > 1 or (longest <= 4 and _is_straight(first))
+    merges = (n for nodes in every_body for n in nodes if n.callee.op and "1" in n.inputs)
+    return holds_stage and not any(node.output.shape.sides for node in merges)
+
+
+def _is_container(group: Group) -> bool:
+    return type(group.scope.module) in (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Module)
+
+
+def _ends_a_residual(group: Group, nodes: list[Node]) -> bool:
+    """Whether it is handed the tensor that it adds."""
+    sums = [node for node in nodes if node.callee.name == "add"]
+    return len(group.inputs) > 1 and any(w in group.inputs for n in sums for w in n.inputs.values())
+
+
+def _numbered_units(nodes: list[Node]) -> int:
+    return sum(node.callee.is_unit and node.scope.path[-1:].isdigit() for node in nodes)
+
+
+def _overlay(calls: dict[int, _Call]) -> list[Item] | None:
+    return overlay({k: c.body for k, c in calls.items()}, {k: c.inputs for k, c in calls.items()})
+
+
+def _ports(call: _Call) -> Hashable:
+    return len(call.output.streams), *[(len(w.streams), bool(w.shape)) for w in call.inputs]
+
+
+def _clusters(calls: list[_Call], plain: bool) -> list[list[int]]:
+    """The instances that each block stands for. Variants join if few choices tell them apart."""
+    variants: dict[Hashable, list[int]] = {}
+    for k, call in enumerate(calls):
+        places = {wire: place for place, wire in enumerate(call.inputs)}
+        variants.setdefault((_ports(call), skeleton(call.body, places)), []).append(k)
+    clusters: list[list[list[int]]] = []
+    for members in variants.values():
+        for cluster in [] if plain else clusters[-_MOST_TRIED:]:
+            samples = {each[0]: calls[each[0]] for each in (*cluster, members)}
+            if len(samples) <= _MOST_TRIED and _are_close(samples):
+                cluster.append(members)
+                break
+        else:
+            clusters.append([members])
+    return [[k for members in cluster for k in members] for cluster in clusters]
+
+
+def _are_close(calls: dict[int, _Call]) -> bool:
+    if len(set(map(_ports, calls.values()))) > 1 or (items := _overlay(calls)) is None:
+        return False
+    choices = [item for item in every(items) if isinstance(item, Choice)]
+    conditions = {frozenset([k for k, holds in c.holds.items() if holds]) for c in choices}
+    found = slots(items)
+    common = sum(len(slot.forms) == len(calls) for slot in found)
+    return (
+        len(conditions) <= _MOST_CHOICES
+        and len(choices) <= 2 + common // 2
+        and 3 * common >= len(found) - 3
+    )

@@ -1,0 +1,113 @@
+"""The text of one step, or of a chain of them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from itertools import chain, zip_longest
+
+from archdsl.importer.structure.forms import LABEL, STREAMS, USE, Callee
+from archdsl.importer.structure.templates import Choice, Column, Item, Slot
+from archdsl.importer.structure.vocabulary import spelled
+from archdsl.importer.structure.wrapping import Listed, Row, Text, flat
+
+_ARROW = " -> "
+
+
+class Steps:
+    """`labels` names the block's inputs by their numbers, and each slot once it has a label."""
+
+    def __init__(self, texts: Mapping[Column | Choice, str], inputs: list[str]) -> None:
+        self.texts = texts
+        self.labels: dict[Slot | int | None, str] = dict(enumerate(inputs))
+
+    def chain(self, items: list[Item]) -> Text:
+        alone = len(items) == 1
+        return Row([self._step(item, alone) for item in items], _ARROW) if items else "identity"
+
+    def opening(self, slot: Slot) -> Text:
+        """What stands before the braces of a step with a body."""
+        shortcut = slot.parts.get("shortcut")
+        given: list[Text] = [Row(["shortcut = ", self.chain(shortcut)])] if shortcut else []
+        return _call(slot.callee.name, given + self._options(slot))
+
+    def _operand(self, items: list[Item]) -> Text:
+        """In brackets, unless it binds tighter than any operator."""
+        first = items[0] if len(items) == 1 else None
+        is_tight = (
+            isinstance(first, Slot) and "body" not in first.parts and not _is_infix(first.callee)
+        )
+        return self.chain(items) if is_tight or not items else Row(["(", self.chain(items), ")"])
+
+    def _step(self, item: Item, alone: bool) -> Text:
+        if isinstance(item, Choice):
+            test = f" if {self.texts[item]} else "
+            text = Row([self._operand(item.then), test, self._operand(item.otherwise)])
+            return text if alone else Row(["(", text, ")"])
+        callee = item.callee
+        if callee is LABEL:
+            place = item.form.options.get("place")
+            return self.labels[item.source] + f"[{place}]" * (place is not None)
+        if callee is USE:
+            return self.chain(item.parts["weights"])
+        if "body" in item.parts:
+            return Row([self.opening(item), " { ", self.chain(item.parts["body"]), " }"])
+        if callee is STREAMS:
+            return Listed("[", [*map(self.chain, item.parts.values())], "]")
+        if callee.template:
+            return self._operator(item)
+        given: list[Text] = []
+        labels: list[Text] = []
+        for name, part in item.parts.items():
+            if name.isdigit() or (callee.op and name in callee.op.operands):
+                given.append(self.chain(part))
+            else:
+                labels.append(Row([f"{name} = ", self.chain(part)]))
+        return _call(callee.name, given + self._options(item) + labels)
+
+    def _operator(self, slot: Slot) -> Text:
+        write = self._operand if _is_infix(slot.callee) else self.chain
+        operands = [write(part) for part in slot.parts.values()]
+        for (column,) in slot.columns.values():
+            text = self.texts[column]
+            is_loose = _is_infix(slot.callee) and (" " in text or text[0] == "-")
+            operands.append(f"({text})" if is_loose else text)
+        pieces = zip_longest(slot.callee.template.split("{}"), operands, fillvalue="")
+        return Row([*chain.from_iterable(pieces)])
+
+    def _options(self, slot: Slot) -> list[Text]:
+        callee, given, by_position = slot.callee, list[Text](), True
+        texts = {name: self._value(columns) for name, columns in slot.columns.items()}
+        for name in callee.parameters:
+            text, usual = texts.get(name), texts.get(callee.follows.get(name, ""))
+            if name in callee.defaults:
+                usual = spelled(callee.defaults[name])
+            by_position &= text is not None and name not in callee.follows
+            by_position &= name not in callee.defaults
+            if text is not None and text != usual:
+                keyword = "" if by_position else f"{name} = "
+                is_long = len(text) > 40 and text[0] == "["
+                given.append(
+                    Listed(f"{keyword}[", [*text[1:-1].split(", ")], "]")
+                    if is_long
+                    else keyword + text
+                )
+        return given
+
+    def _value(self, columns: list[Column]) -> str:
+        texts = [self.texts[column] for column in columns]
+        if len(texts) == 1:
+            return texts[0]
+        return "x".join(texts) if all(map(str.isdigit, texts)) else f"[{', '.join(texts)}]"
+
+
+def _is_infix(callee: Callee) -> bool:
+    return bool(re.search(r" [-+*/]+ ", callee.template))
+
+
+def _call(name: str, given: list[Text]) -> Text:
+    return Listed(f"{name}(", given, ")") if given else name
+
+
+def fits(text: Text, room: int) -> bool:
+    return len(flat(text)) <= room
