@@ -55,10 +55,17 @@ class Listing:
     inputs: dict[str, Tensor]
     steps: list[Step]
     outputs: dict[str, Tensor]
+    held: list[Scope] = field(default_factory=list)
+    """Where a step holds a size of the example, although the source takes it from its input."""
 
 
 class Inexpressible(ArchError):
-    """The language cannot say what this module call computes."""
+    """The language cannot say what this module call computes.
+
+    `others` are the further calls that the same pass refused.
+    """
+
+    others: tuple[Inexpressible, ...] = ()
 
     def __init__(self, scope: Scope, reason: str) -> None:
         super().__init__(f"`{scope.path or type(scope.module).__name__}` {reason}")

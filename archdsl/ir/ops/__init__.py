@@ -4,6 +4,7 @@ from archdsl.ir.op import OPS
 from archdsl.ir.ops import (  # noqa: F401
     activations,
     attention,
+    axes,
     capsules,
     channels,
     elementwise,

@@ -1,0 +1,119 @@
+"""From the torch calls of a module to archdsl's operations."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from archdsl.capture import Trace, Value
+from archdsl.importer.lift import tidy
+from archdsl.importer.lift.flow import enclosing
+from archdsl.importer.lift.views import Refusal
+from archdsl.importer.lift.walk import Walk
+from archdsl.importer.listing import Inexpressible, Listing, Step
+from archdsl.ir.op import Op
+from archdsl.ir.ops.activations import Dropout, DropPath, Times
+
+
+def lift(
+    evaluation: Trace,
+    training: Trace | None = None,
+    other: Trace | None = None,
+    opaque: Collection[str] = (),
+) -> Listing:
+    """From traces of one module on at least two samples, whose results are the same dict.
+
+    Buffers need their values. `other` is on another batch and, if the module takes them, other
+    sides: it tells the sizes that are fixed from those that follow the input. The calls of the
+    modules at the `opaque` paths become one step each. Raises Inexpressible.
+    """
+    if not training:
+        return _listing(evaluation, other, opaque, False)
+    listing = _listing(training, other, opaque, True)
+    _require_alike(listing, _listing(evaluation, other, opaque, False))
+    return listing
+
+
+def _listing(
+    trace: Trace, larger: Trace | None, opaque: Collection[str], training: bool
+) -> Listing:
+    outputs: dict[str, Value] = trace.result
+    *_, root = enclosing(trace.calls[0].scope)
+    try:
+        walk = Walk(trace, list(outputs.values()), larger, opaque, training)
+    except Refusal as refusal:
+        raise Inexpressible(root, str(refusal)) from None
+    lifter, ends = walk.lifter, walk.ends(outputs)
+    names = _input_names(root.module.forward, len(lifter.inputs))
+    steps = sorted(lifter.times, key=lifter.times.__getitem__)
+    listing = Listing(
+        type(root.module).__name__, dict(zip(names, lifter.inputs, strict=True)), steps, ends
+    )
+    tidy.prune(listing)
+    _raise_all([*walk.always, *[walk.refused[s] for s in listing.steps if s in walk.refused]])
+    listing.held = list(dict.fromkeys([s.scope for s in listing.steps if s in lifter.held]))
+    for each in tidy.split_joint_layers, tidy.keep_maps, tidy.shape_parameters, tidy.merge_sums:
+        each(listing)
+    tidy.choose_likes(listing, lifter.sides)
+    _raise_all(list(_shared_wrongly(listing.steps)))
+    return listing
+
+
+def _input_names(forward: Any, count: int) -> list[str]:
+    parameters = inspect.signature(forward).parameters.values()
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return names[:count] if len(names) >= count else [f"input{i}" for i in range(1, count + 1)]
+
+
+def _raise_all(refusals: Sequence[Inexpressible]) -> None:
+    if refusals:
+        first, *others = {each.scope: each for each in reversed(refusals)}.values().__reversed__()
+        first.others = tuple(others)
+        raise first
+
+
+def _shared_wrongly(steps: Sequence[Step]) -> Iterator[Inexpressible]:
+    """A spec shares whole layers, so two uses of a tensor must be the same layer."""
+    owners: dict[tuple[str, int], tuple[Op, list[tuple[str, int]]]] = {}
+    parts: dict[str, set[bool]] = {}
+    for step in steps:
+        keys = [(stored.key, stored.part) for stored in step.weights.values()]
+        for key in keys:
+            parts.setdefault(key[0], set()).add(key[1] == 0)
+            if owners.setdefault(key, (step.op, keys)) != (step.op, keys) or len(parts[key[0]]) > 1:
+                yield Inexpressible(step.scope, f"uses `{key[0]}` in two different ways")
+
+
+def _in_evaluation(listing: Listing) -> list[tuple[Step, Any]]:
+    """Each step with what it computes there, from which tensors."""
+    numbers = {tensor: place for place, tensor in enumerate(listing.inputs.values())}
+    found: list[tuple[Step, Any]] = []
+    for step in listing.steps:
+        op = step.op
+        if isinstance(op, DropPath) and not op.rescale and op.p:
+            op = Times(factor=1 - op.p)
+        if isinstance(op, Dropout | DropPath):
+            numbers[step.outputs[0]] = numbers[step.inputs[0]]
+            continue
+        options = {
+            k: round(v, 9) if type(v) is float else v
+            for k, v in op.values.items()
+            if k != "dropout"
+        }
+        inputs = [numbers[t] for port, t in enumerate(step.inputs) if port not in op.size_ports]
+        keys = [stored.key for stored in step.weights.values()]
+        found.append((step, hash((op.name, repr(options), *inputs, *keys))))
+        numbers |= {tensor: hash((found[-1][1], port)) for port, tensor in enumerate(step.outputs)}
+    return found
+
+
+def _require_alike(trained: Listing, served: Listing) -> None:
+    first, second = _in_evaluation(trained), _in_evaluation(served)
+    for own, other in (first, second), (second, first):
+        known = {number for _, number in other}
+        for step, number in own:
+            if number not in known:
+                raise Inexpressible(
+                    step.scope, "computes something else in evaluation than in training"
+                )

@@ -1,0 +1,383 @@
+"""Calls that work value by value, and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from math import isfinite
+from typing import Any
+
+from archdsl.capture import Value
+from archdsl.importer.lift.arranging import (
+    MOST_AXES,
+    arranged,
+    matched,
+    on_channels,
+    out_of_windows,
+    settled,
+)
+from archdsl.importer.lift.flow import Source, name_of
+from archdsl.importer.lift.lifter import Lifter, rule
+from archdsl.importer.lift.moves import expanded, numbers
+from archdsl.importer.lift.views import (
+    Group,
+    Groups,
+    Refusal,
+    View,
+    flat,
+    has_batch,
+    size_of,
+)
+from archdsl.ir.op import Op
+from archdsl.ir.ops import OPS
+from archdsl.ir.ops import activations as act
+from archdsl.ir.ops import elementwise as ew
+from archdsl.ir.ops import reductions as red
+from archdsl.ir.ops.merges import Add, Mul
+from archdsl.ir.ops.pools import GlobalAvgPool, GlobalMaxPool
+from archdsl.ir.shapes import Map, Tokens, Vector, Windows
+
+_PLAIN = "relu relu6 selu silu mish hardswish hardsigmoid tanh sigmoid abs sqrt exp log sin cos"
+_BINARY: dict[str, type[Op]] = {
+    "add": ew.Plus,
+    "sub": ew.Minus,
+    "mul": ew.Product,
+    "div": ew.Quotient,
+    "pow": ew.Power,
+    "maximum": ew.Maximum,
+    "minimum": ew.Minimum,
+}
+_SPELLINGS = {"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div"}
+_SPELLINGS |= {"truediv": "div", "idiv": "div", "ipow": "pow", "max": "maximum", "min": "minimum"}
+_NUMBER_LAST: dict[str, type[Op]] = {
+    "add": ew.PlusNumber,
+    "sub": ew.MinusNumber,
+    "div": ew.OverNumber,
+    "pow": ew.ToPower,
+    "maximum": ew.AtLeast,
+    "minimum": ew.AtMost,
+}
+_NUMBER_FIRST = {"sub": ew.NumberMinus, "div": ew.NumberOver, "pow": ew.NumberToPower}
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
+POINTWISE = frozenset(
+    [
+        *_PLAIN.split(),
+        *_BINARY,
+        *_SPELLINGS,
+        "erf",
+        "neg",
+        "rsub",
+        "rdiv",
+        "clamp",
+        "softplus",
+        "hardtanh",
+    ]
+)
+
+
+def applied(lifter: Lifter, view: View, *ops: Op) -> View:
+    view = settled(lifter, view)
+    for op in ops:
+        view = view.on(lifter.emit(op, view.tensor))
+    return view
+
+
+def with_number(
+    lifter: Lifter, name: str, view: View, number: float, is_first: bool = False
+) -> View:
+    if is_first and name in _NUMBER_FIRST:
+        return applied(lifter, view, _NUMBER_FIRST[name](number=number))
+    if _NEUTRAL.get(name) == number or (name in ("maximum", "minimum") and not isfinite(number)):
+        return view
+    op = act.Times(factor=number) if name == "mul" else _NUMBER_LAST[name].of({"number": number})
+    return applied(lifter, view, op)
+
+
+def _parted(layout: Groups, *sets: Group) -> Groups:
+    """With each axis cut where the atoms change in which of the sets they are."""
+
+    def key(atom: object) -> list[bool]:
+        return [atom in each for each in sets]
+
+    parts = [tuple(run) for group in layout for _, run in groupby(group, key)]
+    if len(parts) <= MOST_AXES:
+        return tuple(parts)
+    return tuple([tuple(run) for _, run in groupby(sorted(flat(layout), key=key), key)])
+
+
+def combined(lifter: Lifter, name: str, first: View, second: View) -> View:
+    rank = max(len(first.axes), len(second.axes))
+    views = matched(lifter, [first.of_rank(rank), second.of_rank(rank)], [range(rank)] * 2)
+    axes = tuple(
+        [
+            max(pair, key=lambda g: (has_batch(g), len(g)))
+            for pair in zip(*[v.axes for v in views], strict=True)
+        ]
+    )
+
+    def weight(view: View) -> tuple[object, ...]:
+        return size_of(flat(view.layout)), has_batch(flat(view.axes)), view.axes[1:] == view.layout
+
+    place = int(weight(views[1]) > weight(views[0]))
+    chief = views[place] = settled(lifter, views[place])
+    other = views[1 - place]
+    own, theirs = flat(chief.layout), flat(other.layout)
+    is_along_channels = theirs == chief.channels or (not theirs and other.kind is Vector)
+    if chief.kind is Windows and not is_along_channels:
+        shrunk = tuple([g if set(g) <= set(theirs) else () for g in chief.layout])
+        if other.kind is not Windows or other.layout != shrunk:
+            chief = views[place] = out_of_windows(lifter, chief)
+    layout, extra = chief.layout, tuple([atom for atom in theirs if atom not in own])
+    if extra or any(0 < len(set(group) & set(theirs)) < len(group) for group in layout):
+        if extra and () in layout and extra in other.layout:
+            empty = layout.index(())
+            layout, extra = (*layout[:empty], extra, *layout[empty + 1 :]), ()
+        layout = _parted((*layout, extra), own, theirs)
+    kind = Map if chief.kind is Vector else chief.kind
+    channels = layout[0 if kind is Map else -1]
+    tensors = []
+    for view in views:
+        real = flat(view.layout)
+        wanted = tuple([group if group and group[0] in real else () for group in layout])
+        is_vector = view.kind is Vector or (kind is Windows and view.kind is not Windows)
+        if view is not chief and is_vector and real in (channels, ()):
+            wanted = (real,)
+        tensors.append(arranged(lifter, view, kind, wanted).tensor)
+    op = _BINARY[name]()
+    shapes = [tensor.shape for tensor in tensors]
+    if name in ("add", "mul") and shapes[0] == shapes[1]:
+        op = Add() if name == "add" else Mul()
+    elif name == "mul" and not extra and all(shape.sides for shape in shapes):
+        op = (
+            Mul()
+            if set(theirs) in (set(channels), set(own) - set(channels)) and set(theirs) <= set(own)
+            else op
+        )
+    return View(lifter.emit(op, *tensors), layout, axes)
+
+
+def binary_name(name: str) -> str:
+    return _SPELLINGS.get(name, name)
+
+
+def _uniform(lifter: Lifter, value: object) -> float | None:
+    table = lifter.flow.constant(value)
+    if table is not None and table.numel() > 1 and bool((table == table.flatten()[0]).all()):
+        return float(table.flatten()[0])
+    return lifter.flow.number(value)
+
+
+@rule(" ".join([*_BINARY, *_SPELLINGS]) + " rsub rdiv rtruediv rpow radd rmul")
+def binary(
+    lifter: Lifter,
+    input: object,
+    other: object = None,
+    *,
+    exponent: object = None,
+    alpha: float = 1,
+    rounding_mode: str | None = None,
+) -> View | None:
+    name, other = name_of(lifter.call), exponent if other is None else other
+    if name in ("max", "min") and not isinstance(other, Value):
+        return None
+    if name.startswith("r"):
+        name, input, other = name[1:], other, input
+    name, out = binary_name(name), lifter.call.outputs[0]
+    if rounding_mode or (
+        out.dtype.is_complex
+        or (lifter.flow.source(out) == Source.INPUT and not out.dtype.is_floating_point)
+    ):
+        raise Refusal("computes with integers or complex numbers")
+    for is_first, (tensor, given) in enumerate([(input, other), (other, input)]):
+        number = _uniform(lifter, given)
+        if number is not None and isinstance(tensor, Value) and (alpha == 1 or not is_first):
+            view = with_number(lifter, name, lifter.view(tensor), number * alpha, bool(is_first))
+            twins = [n for n in lifter.twin.args if isinstance(n, int | float)]
+            if twins and number not in twins and view.tensor in lifter.maker:
+                lifter.hold(view.tensor)
+            return expanded(lifter, view, out.shape, lifter.others)
+    second = with_number(lifter, "mul", lifter.view(other), alpha)
+    return combined(lifter, name, lifter.view(input), second)
+
+
+@rule("addcmul")
+def addcmul(lifter: Lifter, input: Value, tensor1: Value, tensor2: Value, value: float = 1) -> View:
+    product = combined(lifter, "mul", lifter.view(tensor1), lifter.view(tensor2))
+    return combined(lifter, "add", lifter.view(input), with_number(lifter, "mul", product, value))
+
+
+@rule(_PLAIN)
+def plain(lifter: Lifter, input: Value, inplace: bool = False) -> View:
+    return applied(lifter, lifter.view(input), OPS[name_of(lifter.call)]())
+
+
+@rule("neg negative square rsqrt reciprocal")
+def simple(lifter: Lifter, input: Value) -> View:
+    powers = {"square": 2, "rsqrt": -0.5, "reciprocal": -1}
+    power = powers.get(name_of(lifter.call))
+    return applied(lifter, lifter.view(input), ew.ToPower(number=power) if power else ew.Negative())
+
+
+@rule("leaky_relu")
+def leaky_relu(
+    lifter: Lifter, input: Value, negative_slope: float = 0.01, inplace: bool = False
+) -> View:
+    return applied(lifter, lifter.view(input), act.LeakyRelu(slope=negative_slope))
+
+
+@rule("elu celu")
+def elu(lifter: Lifter, input: Value, alpha: float = 1, inplace: bool = False) -> View | None:
+    return applied(lifter, lifter.view(input), act.Elu()) if alpha == 1 else None
+
+
+@rule("gelu")
+def gelu(lifter: Lifter, input: Value, approximate: str = "none") -> View:
+    return applied(lifter, lifter.view(input), act.Gelu(approximate=approximate == "tanh"))
+
+
+@rule("softplus")
+def softplus(lifter: Lifter, input: Value, beta: float = 1, threshold: float = 20) -> View | None:
+    return (
+        applied(lifter, lifter.view(input), act.Softplus())
+        if (beta, threshold) == (1, 20)
+        else None
+    )
+
+
+@rule("hardtanh")
+def hardtanh(
+    lifter: Lifter, input: Value, min_val: float = -1, max_val: float = 1, inplace: bool = False
+) -> View:
+    return clamp(lifter, input, min_val, max_val)
+
+
+@rule("clamp_max")
+def clamp_max(lifter: Lifter, input: Value, max: object) -> View:
+    return clamp(lifter, input, max=max)
+
+
+@rule("clamp clip clamp_min")
+def clamp(lifter: Lifter, input: Value, min: object = None, max: object = None) -> View:
+    view = lifter.view(input)
+    if (min, max) == (0, 6):
+        return applied(lifter, view, act.Relu6())
+    for name, bound in ("maximum", min), ("minimum", max):
+        if (number := lifter.flow.number(bound)) is not None:
+            view = with_number(lifter, name, view, number)
+        elif bound is not None:
+            view = combined(lifter, name, view, lifter.view(bound))
+    return view
+
+
+def softmax_of(lifter: Lifter, view: View, dim: int, op: Op) -> View:
+    view = on_channels(lifter, view, dim, (Map, Vector, Tokens))
+    return view.on(lifter.emit(op, view.tensor))
+
+
+@rule("softmax log_softmax")
+def softmax(lifter: Lifter, input: Value, dim: int | None = None, *_: object, **__: object) -> View:
+    dim = int(len(input.shape) not in (0, 1, 3)) if dim is None else dim
+    return softmax_of(lifter, lifter.view(input), dim, OPS[lifter.call.name]())
+
+
+def reduced(
+    lifter: Lifter, kind: type[Op], view: View, dims: Sequence[int], keep: bool = True
+) -> View:
+    dims = [dim % len(view.axes) for dim in dims] or range(len(view.axes))
+    gone = flat([view.axes[dim] for dim in dims])
+    if has_batch(gone):
+        raise Refusal("works across the samples of a batch")
+    axes = [() if dim in dims else g for dim, g in enumerate(view.axes) if keep or dim not in dims]
+    if not gone and kind not in (red.Variance, red.L2Norm):
+        return view.having(axes)
+    view = settled(lifter, view)
+    missing = tuple([atom for atom in gone if atom not in flat(view.layout)])
+    if missing or any(0 < len(set(group) & set(gone)) < len(group) for group in view.layout):
+        view = out_of_windows(lifter, view)
+        view = arranged(lifter, view, view.kind, _parted((*view.layout, missing), gone))
+    layout = tuple([() if set(group) & set(gone) else group for group in view.layout])
+    names = [
+        name[1:]
+        for name, g in zip(view.tensor.shape.axis_names(), view.layout, strict=True)
+        if set(g) & set(gone)
+    ]
+    if set(flat(view.positions)) == set(gone):
+        names, pool = ["positions"], {"mean": GlobalAvgPool, "max": GlobalMaxPool}.get(kind.name)
+        if pool and (view.kind is Map or not keep):
+            layout = layout if view.kind is Map else layout[-1:]
+            return View(lifter.emit(pool(), view.tensor), layout, tuple(axes))
+    tensor = lifter.emit(kind.of({"over": " ".join(names)}), view.tensor)
+    return View(tensor, layout, tuple(axes))
+
+
+@rule("mean sum amax amin")
+def reduce(
+    lifter: Lifter, input: Value, dim: object = (), keepdim: bool = False, dtype: object = None
+) -> View:
+    kind = OPS[lifter.call.name.removeprefix("a")]
+    return reduced(lifter, kind, lifter.view(input), numbers(dim), keepdim)
+
+
+@rule("max min")
+def extreme(lifter: Lifter, input: Value, dim: int, keepdim: bool = False) -> list[View]:
+    """Its second result, the indices, is refused where it is used."""
+    return [reduced(lifter, OPS[lifter.call.name], lifter.view(input), [dim], keepdim)]
+
+
+@rule("var std")
+def variance(
+    lifter: Lifter,
+    input: Value,
+    dim: object = (),
+    unbiased: bool = True,
+    keepdim: bool = False,
+    correction: int | None = None,
+) -> View:
+    whole, dims = lifter.view(input), numbers(dim)
+    view = reduced(lifter, red.Variance, whole, dims, keepdim)
+    atoms = flat([whole.axes[each] for each in dims] or whole.axes)
+    if lost := int(unbiased) if correction is None else correction:
+        view = with_number(lifter, "mul", view, size_of(atoms) / (size_of(atoms) - lost))
+        if any(atom.follows for atom in atoms):
+            lifter.hold(view.tensor)
+    return applied(lifter, view, ew.Sqrt()) if lifter.call.name == "std" else view
+
+
+@rule("norm linalg_vector_norm linalg_norm")
+def norm(
+    lifter: Lifter,
+    input: Value,
+    p: Any = 2,
+    dim: object = (),
+    keepdim: bool = False,
+    **more: object,
+) -> View | None:
+    p, dims = more.pop("ord", p), numbers(dim)
+    is_of_matrix = lifter.call.name == "linalg_norm" and len(dims) != 1 and p is not None
+    if p not in (2, "fro", None) or any(more.values()) or is_of_matrix:
+        return None
+    return reduced(lifter, red.L2Norm, lifter.view(input), dims, keepdim)
+
+
+@rule("normalize")
+def normalize(
+    lifter: Lifter, input: Value, p: float = 2, dim: int = 1, eps: float = 1e-12, out: None = None
+) -> View | None:
+    if p != 2 or out:
+        return None
+    view = lifter.view(input)
+    length = with_number(lifter, "maximum", reduced(lifter, red.L2Norm, view, numbers(dim)), eps)
+    return combined(lifter, "div", view, length)
+
+
+def standardised(
+    lifter: Lifter, view: View, dims: Sequence[int], eps: float, centred: bool = True
+) -> View:
+    """A norm without a scale or a shift."""
+    if centred:
+        spread = reduced(lifter, red.Variance, view, dims)
+        view = combined(lifter, "sub", view, reduced(lifter, red.Mean, view, dims))
+    else:
+        spread = reduced(lifter, red.Mean, with_number(lifter, "pow", view, 2), dims)
+    deviation = applied(lifter, with_number(lifter, "add", spread, eps), ew.Sqrt())
+    return combined(lifter, "div", view, deviation)

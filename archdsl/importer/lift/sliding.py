@@ -1,0 +1,244 @@
+"""Convolutions, pools and resizing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+from archdsl.capture import Call, Value
+from archdsl.capture.recognise import recognise
+from archdsl.importer.lift.arithmetic import combined
+from archdsl.importer.lift.arranging import arranged
+from archdsl.importer.lift.flow import reshaped_weight
+from archdsl.importer.lift.joins import margins
+from archdsl.importer.lift.lifter import Lifter, rule
+from archdsl.importer.lift.moves import numbers
+from archdsl.importer.lift.views import Group, Refusal, View, flat, fresh, has_batch
+from archdsl.importer.listing import Stored, Tensor
+from archdsl.ir.op import Op
+from archdsl.ir.ops import pools
+from archdsl.ir.ops.resizing import Resize, Upsample
+from archdsl.ir.ops.weighted import Conv, ConvTranspose
+from archdsl.ir.ops.windows import Sliding
+from archdsl.ir.shapes import Map, is_unit
+
+_ACROSS = {"kernel": 1, "stride": 1, "dilation": 1, "padding": 0, "scale": 1, "output_padding": 0}
+"""Options along a side that the source has in its batch."""
+
+
+def as_map(lifter: Lifter, view: View) -> tuple[View, Group]:
+    """With what the source's first axis holds besides the batch, which becomes a first side."""
+    if len(view.axes) < 3 or has_batch(flat(view.axes[1:])):
+        raise Refusal("slides along the batch, or over a tensor that has none")
+    extra = tuple([atom for atom in view.axes[0] if atom in flat(view.layout)])
+    layout = (view.axes[1], *[extra] * bool(extra), *view.axes[2:])
+    return arranged(lifter, view, Map, layout), extra
+
+
+def slid(lifter: Lifter, input: Value, op: Op, *more: Tensor, **weights: Stored) -> View:
+    view, extra = as_map(lifter, lifter.view(input))
+    if extra:
+        options = op.values
+        if more or "size" in options:
+            raise Refusal("resizes parts of a map that it keeps in the batch")
+        op = op.fitted(Map(input.shape[1:]))
+        wider = {k: (n, *op.values[k]) for k, n in _ACROSS.items() if type(options.get(k)) is tuple}
+        op = op.with_values(wider)
+        if "weight" in weights:
+            shape = op.weights(view.tensor.shape)["weight"]
+            weights["weight"] = reshaped_weight(weights["weight"], shape)
+    tensor = lifter.emit(op, view.tensor, *more, weights=weights)
+    sizes = (tensor.shape[0], *tensor.shape[1 + bool(extra) :])
+    axes = [
+        old
+        if old and (size, other) == (view.shape[d], view.others[d]) and d > 1
+        else fresh(size, other)
+        for d, (old, size, other) in enumerate(
+            zip(view.axes[1:], sizes, lifter.others[1:], strict=True), 1
+        )
+    ]
+    if not weights:
+        axes[0] = view.axes[1]
+    return View(tensor, (axes[0], *[extra] * bool(extra), *axes[1:]), (view.axes[0], *axes))
+
+
+def _padding_before(lifter: Lifter, input: Value, op: Sliding, fill: float) -> tuple[Value, Op]:
+    """Takes in padding that the same module has put before it."""
+    call = lifter.flow.maker.get(input)
+    if not call or call.name != "pad" or call.scope is not lifter.call.scope:
+        is_held = call and call.name == "pad" and call.scope is lifter.call.scope.parent
+        if not call or not is_held or not _is_uneven(call):
+            return input, op
+    given = dict(zip(("input", "pad", "mode", "value"), call.args, strict=False)) | call.kwargs
+    mode = given.get("mode", "constant")
+    if (
+        any(op.zeros())
+        or op.values.get("ceil")
+        or (mode == "constant" and (given.get("value") or 0) != fill)
+    ):
+        return input, op
+    if mode != "constant" and not isinstance(op, Conv):
+        return input, op
+    filled = {"padding_mode": mode} if mode != "constant" else {}
+    if isinstance(op, pools.AvgPool):
+        filled = {"count_padding": True}
+    seen = [
+        (Map(each.inputs[0].shape[1:]), margins(len(input.shape), each.args[1]))
+        for each in (call, lifter.flow.twin.get(call, call))
+    ]
+    for padding in "same", "same_tf", tuple([max(before, 0) for before, _ in seen[0][1][2:]]):
+        tried = op.with_values({"padding": padding, **filled})
+        if all(
+            edges == [(0, 0), (0, 0), *[(z // 2, z - z // 2) for z in tried.zeros_on(shape)]]
+            for shape, edges in seen
+        ):
+            return call.inputs[0], tried
+    return input, op
+
+
+def _is_uneven(call: Call) -> bool:
+    return any(before != after for before, after in margins(0, call.args[1]))
+
+
+def _stored(lifter: Lifter, weight: Value) -> Stored:
+    if stored := lifter.flow.stored(weight):
+        return stored
+    raise Refusal("convolves with a weight that it computes, or does not train")
+
+
+def with_bias(lifter: Lifter, view: View, bias: Value | None) -> View:
+    if bias is None:
+        return view
+    offset = lifter.view(bias)
+    return combined(lifter, "add", view, offset.having(offset.axes + ((),) * (len(view.axes) - 2)))
+
+
+def conv_of(lifter: Lifter, input: Value) -> tuple[Value, Conv]:
+    use = recognise(lifter.call)
+    if not use or not isinstance(use.op, Conv):
+        raise Refusal("has a convolution that `conv` is not")
+    input, op = _padding_before(lifter, input, use.op, 0)
+    assert isinstance(op, Conv)
+    if op.padding != "same_tf" and op.zeros() == tuple([side - 1 for side in op.window()]):
+        return input, op.with_values({"padding": "same"})
+    return input, op if any(op.zeros()) else op.with_values({"padding": "valid"})
+
+
+@rule("conv1d conv2d conv3d")
+def conv(
+    lifter: Lifter, input: Value, weight: Value, bias: Value | None = None, *_: object, **__: object
+) -> View:
+    input, op = conv_of(lifter, input)
+    weights = {"weight": _stored(lifter, weight)}
+    if offset := lifter.flow.stored(bias):
+        return slid(lifter, input, op, **weights, bias=offset)
+    return with_bias(lifter, slid(lifter, input, op.with_values({"bias": False}), **weights), bias)
+
+
+@rule("conv_transpose1d conv_transpose2d conv_transpose3d")
+def conv_transpose(
+    lifter: Lifter,
+    input: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: object = 1,
+    padding: object = 0,
+    output_padding: object = 0,
+    groups: int = 1,
+    dilation: object = 1,
+) -> View | None:
+    if not is_unit(numbers(dilation)):
+        return None
+    op = ConvTranspose(
+        width=weight.shape[1] * groups,
+        kernel=weight.shape[2:],
+        stride=tuple(numbers(stride)),
+        padding=tuple(numbers(padding)),
+        output_padding=tuple(numbers(output_padding)),
+        groups=groups,
+        bias=bias is not None,
+    )
+    weights = {"weight": weight} | ({"bias": bias} if bias else {})
+    return slid(lifter, input, op, **{name: _stored(lifter, w) for name, w in weights.items()})
+
+
+@rule("max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d")
+def pool(lifter: Lifter, input: Value, *_: object, **__: object) -> View | None:
+    use, other = recognise(lifter.call), recognise(lifter.twin)
+    if not use or not isinstance(use.op, Sliding):
+        return None
+    is_max, shape = isinstance(use.op, pools.MaxPool), lifter.call.outputs[0].shape
+    is_whole = use.op.window() == input.shape[2:] and is_unit(shape[2:] + lifter.others[2:])
+    if other and other.op != use.op and not any(use.op.zeros()) and is_whole:
+        return slid(lifter, input, pools.GlobalMaxPool() if is_max else pools.GlobalAvgPool())
+    view = slid(lifter, *_padding_before(lifter, input, use.op, -inf if is_max else 0))
+    if other and other.op != use.op:
+        lifter.hold(view.tensor)
+    return view
+
+
+@rule(" ".join(f"adaptive_{kind}_pool{n}d" for kind in ("avg", "max") for n in "123"))
+def adaptive_pool(
+    lifter: Lifter, input: Value, output_size: object, return_indices: bool = False
+) -> View | None:
+    sides, is_max = lifter.call.outputs[0].shape[2:], "max" in lifter.call.name
+    if return_indices or len(sides) != int(lifter.call.name[-2]):
+        return None
+    if is_unit(sides) and is_unit(lifter.others[2:]):
+        return slid(lifter, input, pools.GlobalMaxPool() if is_max else pools.GlobalAvgPool())
+    kind = pools.AdaptiveMaxPool if is_max else pools.AdaptiveAvgPool
+    view = slid(lifter, input, kind(size=sides))
+    if sides != lifter.others[2:]:
+        lifter.hold(view.tensor)
+    return view
+
+
+def _scales(before: Sequence[int], after: Sequence[int]) -> tuple[int, ...] | None:
+    pairs = list(zip(before[2:], after[2:], strict=True))
+    return None if any(b % a for a, b in pairs) else tuple([b // a for a, b in pairs])
+
+
+@rule("interpolate")
+def interpolate(
+    lifter: Lifter,
+    input: Value,
+    size: object = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> View:
+    view, shape = lifter.view(input), lifter.call.outputs[0].shape
+    mode = "bilinear" if mode.endswith("linear") else mode
+    scale = _scales(view.shape, shape)
+    if antialias and not (shape == view.shape == view.shape[:2] + lifter.others[2:]):
+        raise Refusal("resizes with antialiasing")
+    if size is None and not recompute_scale_factor:
+        factors = (
+            scale_factor
+            if isinstance(scale_factor, list | tuple)
+            else [scale_factor] * len(shape[2:])
+        )
+        if any(n * f != m for n, f, m in zip(view.shape[2:], factors, shape[2:], strict=True)):
+            raise Refusal("resizes by a factor that does not give a whole size")
+    if shape == view.shape and view.others[2:] == lifter.others[2:] and size is None:
+        return view
+    sides = tuple(map(fresh, shape[2:], lifter.others[2:]))
+    like, corners = lifter.like(sides), bool(align_corners)
+    follows = view.others != view.shape and shape[2:] != lifter.others[2:]
+    is_alone = lifter.call not in lifter.flow.twin
+    if size is not None and like and like.shape.sides and not corners and (follows or is_alone):
+        return slid(lifter, input, Resize(mode=mode), like)
+    if scale and (
+        size is None
+        or lifter.call not in lifter.flow.twin
+        or scale == _scales(view.others, lifter.others)
+    ):
+        return (
+            view
+            if is_unit(scale)
+            else slid(lifter, input, Upsample(scale=scale, mode=mode, align_corners=corners))
+        )
+    raise Refusal("resizes to a size that no earlier map has")
