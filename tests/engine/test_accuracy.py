@@ -112,3 +112,20 @@ def test_a_convolution_in_bfloat16_on_a_dirty_heap(shape, width, option):
     subprocess.run(
         [sys.executable, "-c", code], env={**os.environ, "MALLOC_PERTURB_": "1"}, check=True
     )
+
+
+NARROW = """
+import torch, archdsl
+model = archdsl.parse('''network N {
+  input 3x112x112
+  conv(16, 1, stride = 2, bias = false) -> bn -> relu -> conv(16, 3)
+}''').to_torch()
+for _ in range(3):
+    model(torch.randn(4, 3, 112, 112)).square().mean().backward()
+assert "is faulty" in archdsl.explain(model)
+"""
+
+
+def test_a_strided_1x1_on_few_channels_leaves_the_heap_whole():
+    heap = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    subprocess.run([sys.executable, "-c", NARROW], env=os.environ | heap, check=True)

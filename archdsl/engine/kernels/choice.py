@@ -141,7 +141,8 @@ def layer(
 ) -> LayerForm:
     form = replace(reference, layout=target.layout)
     if isinstance(form, Convolution) and weight and not is_cuda(x.device):
-        if x.dtype.itemsize == 2 and _reads_unwritten_memory(form, x, weight):
+        misreads = x.dtype.itemsize == 2 and _reads_unwritten_memory(form, x, weight)
+        if misreads or (grad and _writes_past_its_buffer(form, weight)):
             return _plainly(reference, "torch's channels-last kernel for it is faulty")
         if not target.frozen and _is_mostly_weights(x, weight):
             return _plainly(reference, "its weights outweigh its input")
@@ -173,6 +174,14 @@ def in_pieces(form: LayerForm, x: Value, out: Value) -> LayerForm:
     return (
         pieces.InPieces(form.layout, form, samples, *splits, remark=remark) if any(splits) else form
     )
+
+
+def _writes_past_its_buffer(conv: Convolution, weight: Value) -> bool:
+    """oneDNN's channels-last weight gradient does, for a strided 1×1 on under 16 channels.
+
+    Its result is right, so a proof passes, and the process crashes at some later allocation.
+    """
+    return max(conv.stride) > 1 and prod(weight.shape[2:]) == 1 and weight.shape[1] < 16
 
 
 def _reads_unwritten_memory(conv: Convolution, x: Value, weight: Value) -> bool:
