@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.any_spec import any_spec
 from support.figures import tangled_spec
-from support.listings import listing_of
+from support.spec_listings import listing_of
 from support.token_specs import token_spec
 from support.wired_spec import wired_spec
 
