@@ -57,6 +57,13 @@ class BlockCall(NamedTuple):
         return self.family(), *self.arguments, *flags
 
     def family(self) -> Hashable:
+        return self._given(), self.in_force
+
+    def kin(self) -> Hashable:
+        table = self.in_force.table
+        return self._given(), *[(c, key_of(table[c])) for c in table if c is not self.callee]
+
+    def _given(self) -> Hashable:
         others: dict[str, Value] = {}
         for name, value in self.arguments.items():
             if type(value) is Tensor:
@@ -64,7 +71,7 @@ class BlockCall(NamedTuple):
             elif type(value) is not int and not is_argument(value):
                 others[name] = value
         kind = (type(self.shape), len(self.shape))
-        return self.callee, key_of(others), self.in_force, self.replacements, kind
+        return self.callee, key_of(others), self.replacements, kind
 
     def traits(self) -> dict[str, str]:
         return {n: v.callee.name for n, v in self.arguments.items() if type(v) is Bound}

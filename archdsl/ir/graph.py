@@ -105,6 +105,9 @@ class Definition(Protocol):
     def family(self) -> Hashable:
         """Equal for blocks that can differ only through their numbers, flags and input sizes."""
 
+    def kin(self) -> Hashable:
+        """As `family`, but whatever defaults of its own are in force. Those are its arguments."""
+
     def traits(self) -> Mapping[str, str]:
         """The names of the layers and blocks that it was given."""
 

@@ -43,6 +43,8 @@ class Census:
         self._keys: dict[Derivation, Hashable] = {}
         self._numbers: dict[Hashable, int] = {}
         self._callees: dict[Derivation, dict[Derivation, None]] = {}
+        self._inside: dict[Derivation, set[str]] = {}
+        """The names of each block and of all that it calls."""
         self.shortcuts: dict[Derivation, None] = {}
         self._trials = _MOST_TRIALS * complete
         self._visit(root)
@@ -75,9 +77,13 @@ class Census:
         else:
             flags = tuple([(name, type(v) is bool) for name, v in derivation.values.items()])
             own = flags[: len(flags) - len(derivation.captured)]
-            key = (block.definition.family(), own) if block.definition else derivation
+            key: Hashable = derivation
+            if definition := block.definition:
+                recurs = any(block.name in self._inside[callee] for callee in callees)
+                key = (definition.family() if recurs else definition.kin(), own)
             self._keys[derivation] = self._numbers.setdefault(key, len(self._numbers))
         self.blocks[derivation] = block
+        self._inside[derivation] = {block.name}.union(*[self._inside[each] for each in callees])
 
     def _again(
         self, definition: Definition, changed: Mapping[str, Scalar], shape: Shape

@@ -51,6 +51,7 @@ from archdsl.ir.terms import (
 )
 
 _RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_SIDES = (".length", ".rows", ".columns")
 _LONGEST_TERM = 1500
 """In characters. A size with a longer formula counts as having none."""
 _MOST_CONDITIONS = 16
@@ -300,6 +301,10 @@ class Walk:
                     term = f.named(name.lstrip("."), term, least, "checked")
                 facts.needs |= free_in(term)
                 terms[name] = arguments[name] = term
+                if name in _SIDES and not (f.is_short(term) or holds(term, ~NAMED)):
+                    sides = [facts.built(given[each]) for each in _SIDES if each in given]
+                    word = "side" if sides == [term, term] else name[1:]
+                    arguments[name] = f.named(word, term, 1, "size")
             elif name in interface.shows:
                 terms[name] = facts.built(term)
         done: dict[Term, Term] = {}
