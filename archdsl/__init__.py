@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from archdsl.api import Network, load, parse
     from archdsl.diagnostics import ArchError, SpecError
     from archdsl.engine import explain, optimize, speed_up
+    from archdsl.importer.pipeline import from_torch
     from archdsl.runtime.losses import margin_loss, reconstruction_loss
     from archdsl.runtime.weights import import_weights
 
@@ -20,6 +21,7 @@ __all__ = [
     "Network",
     "SpecError",
     "explain",
+    "from_torch",
     "import_weights",
     "load",
     "margin_loss",
@@ -33,6 +35,7 @@ _HOMES = {
     "ArchError": "diagnostics",
     "SpecError": "diagnostics",
     "explain": "engine",
+    "from_torch": "importer.pipeline",
     "import_weights": "runtime.weights",
     "margin_loss": "runtime.losses",
     "optimize": "engine",

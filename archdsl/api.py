@@ -32,6 +32,11 @@ if TYPE_CHECKING:
 
 def load(spec: str | os.PathLike[str], /, **arguments: object) -> Network:
     """Checks the spec at a path, or the shipped spec of that name. Raises SpecError."""
+    if not isinstance(spec, str | os.PathLike):
+        raise ArchError(
+            f"`load` takes the path or name of a spec, but is given a {type(spec).__name__}",
+            "`archdsl.from_torch(model, example)` makes a network of an nn.Module",
+        )
     return Network.of(link(files.read_source(files.find_spec(spec))), arguments)
 
 
@@ -85,6 +90,11 @@ class Network:
     @property
     def name(self) -> str:
         return self.ir.name
+
+    @property
+    def spec(self) -> str:
+        """Its `.arch` text, without the arguments that were set since."""
+        return self.program.source.text
 
     @property
     def params(self) -> int:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
@@ -27,9 +29,33 @@ def shipped_path(name: str) -> Path | None:
     return path if name.isidentifier() and os.path.isfile(path) else None
 
 
+def is_model(name: str) -> bool:
+    """Whether it names a model in Python: `net.py:Net`, `package.module:name` or `timm:NAME`."""
+    return bool(re.fullmatch(r"(.+\.py|\w[\w.]+):[\w.-]+", name)) and not os.path.exists(name)
+
+
+def python_fault(name: str) -> SpecError:
+    """For a Python file or a model where a spec is expected. The file is not run."""
+    source = name
+    if not is_model(name):
+        try:
+            text = Path(name).read_text("utf-8", "replace")
+        except OSError:
+            text = ""
+        source += ":" + ["Net", *re.findall(r"^class (\w+)\(", text, re.MULTILINE)][-1]
+    rest = "" if name.startswith(("timm:", "torchvision:")) else " --input 3x224x224"
+    return SpecError(
+        f"`{name}` is Python, and not a spec",
+        f"`archdsl import {source}{rest} -o net.arch` makes a spec of it, and `draw`, `summary` "
+        "and `diff` take the same source; in Python, use `archdsl.from_torch(model, example)`",
+    )
+
+
 def find_spec(spec: str | os.PathLike[str]) -> Path:
     """The file that a path or the name of a shipped spec stands for. A file wins over a name."""
     name = os.fspath(spec)
+    if is_model(name):
+        raise python_fault(name)
     if os.path.exists(name) and not os.path.isdir(name):
         return Path(name)
     if shipped := shipped_path(name):
@@ -48,6 +74,8 @@ def find_spec(spec: str | os.PathLike[str]) -> Path:
 
 
 def read_source(path: Path, name: str | None = None) -> Source:
+    if path.suffix == ".py":
+        raise python_fault(str(path))
     real = os.path.realpath(path)
     if name is None:
         shipped = path.is_absolute() and real.startswith(f"{SPECS}{os.sep}")
@@ -93,6 +121,23 @@ def _check_size(name: str, size: int) -> None:
         raise SpecError(f"`{name}` is over the limit of {limits.FILE_BYTES // 1024} KiB for a spec")
 
 
+def check_target(
+    path: str | os.PathLike[str], protect: Iterable[str | os.PathLike[str]] = ()
+) -> None:
+    """Raises if it is plain beforehand that `write_whole` would fail."""
+    if os.path.isdir(path):
+        raise ArchError(f"cannot write `{path}`: {os.strerror(errno.EISDIR)}")
+    if not os.path.exists(os.path.dirname(path) or "."):
+        raise ArchError(f"cannot write `{path}`: {os.strerror(errno.ENOENT)}")
+    if os.path.exists(path) and any(
+        os.path.exists(p) and os.path.samefile(path, p) for p in protect
+    ):
+        raise ArchError(
+            f"`{path}` is one of the files being read, so it is left as it is",
+            "choose another name for the output",
+        )
+
+
 def write_whole(
     path: str | os.PathLike[str],
     content: str | bytes,
@@ -101,12 +146,8 @@ def write_whole(
     """Replaces the file in one step. The files in `protect`, which are being read, are refused."""
     data = content.encode("utf-8", "replace") if isinstance(content, str) else content
     try:
+        check_target(path, protect)
         exists = os.path.exists(path)
-        if exists and any(os.path.exists(p) and os.path.samefile(path, p) for p in protect):
-            raise ArchError(
-                f"`{path}` is one of the files being read, so it is left as it is",
-                "choose another name for the output",
-            )
         if exists and not os.path.isfile(path):  # A pipe or device cannot be replaced.
             Path(path).write_bytes(data)
             return

@@ -13,6 +13,7 @@ from archdsl.diagnostics import Diagnostic, Source
 
 if TYPE_CHECKING:
     from archdsl.api import Network
+    from archdsl.elaborate.program import Program
 
 SPEC_HELP = "a path, the name of a shipped spec, or - for standard input"
 
@@ -66,10 +67,15 @@ def read_spec(spec: str) -> Source:
 
 
 def load(spec: str, settings: Iterable[tuple[str, str]] = (), warn: bool = True) -> Network:
-    from archdsl.api import Network
     from archdsl.elaborate.program import link
 
-    network = Network.of(link(read_spec(spec)), dict(settings))
+    return check(link(read_spec(spec)), settings, warn)
+
+
+def check(program: Program, settings: Iterable[tuple[str, str]], warn: bool = True) -> Network:
+    from archdsl.api import Network
+
+    network = Network.of(program, dict(settings))
     if warn:
         show(network.warnings)
     return network

@@ -7,20 +7,21 @@ from pathlib import Path
 
 from archdsl.backends import figure
 from archdsl.backends.figure.themes import THEMES
-from archdsl.cli import common
+from archdsl.cli import common, models
 from archdsl.diagnostics import ArchError, listed
 
 EXAMPLES = """\
 archdsl draw resnet50 -o net.svg
 archdsl draw my.arch --direction right --theme print -o net.pdf
 archdsl draw resnet50 --stage layer2 -o layer2.png
+archdsl draw my_model.py:Net --input 3x224x224 -o net.pdf
 archdsl draw my.arch --watch -o net.html
 archdsl draw --profile pyramidnet_a270 pyramidnet_mul_a27 resnet110 -o widths.svg
 """
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    common.add_spec(parser, "+")
+    models.add_source(parser, "+")
     common.add_output(parser)
     parser.add_argument(
         "--format", choices=figure.FORMATS, help="default: by the output's suffix, or else svg"
@@ -66,7 +67,8 @@ def _check(args: argparse.Namespace, kind: str) -> None:
 
 
 def _draw(args: argparse.Namespace, kind: str) -> None:
-    networks = {spec: common.load(spec, args.settings) for spec in dict.fromkeys(args.spec)}
+    programs = models.programs(args.spec, args)
+    networks = {spec: common.check(program, args.settings) for spec, program in programs.items()}
     if args.profile:
         stems = [Path(spec).name.removesuffix(".arch") for spec in networks]
         names = stems if len(set(stems)) == len(stems) else list(networks)

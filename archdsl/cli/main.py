@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import gc
 import io
+import keyword
 import os
 import sys
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ COMMANDS = {
     "summary": "tabulate a network's shapes and costs",
     "compile": "write a network as PyTorch source, ONNX or JSON",
     "draw": "draw a network",
+    "import": "write the spec of a PyTorch model",
     "list": "list the shipped specs",
     "diff": "show what differs between two networks",
     "sweep": "count a network over a grid of arguments",
@@ -39,6 +41,7 @@ archdsl summary resnet50
 archdsl check my.arch --set input=1x28x28
 archdsl compile pyramidnet_a270 --to torch -o net.py
 archdsl draw my.arch -o net.svg
+archdsl import my_model.py:Net --input 3x224x224 -o net.arch
 """
 
 
@@ -64,7 +67,7 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
             name, help=purpose, description=description, formatter_class=layout
         )
         if name == command:
-            module = import_module(f"archdsl.cli.{name}")
+            module = import_module(f"archdsl.cli.{name}{'_' * keyword.iskeyword(name)}")
             module.configure(sub)
             sub.epilog = epilog(module.EXAMPLES)
             sub.set_defaults(run=module.run, parser=sub)

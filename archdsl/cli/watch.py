@@ -21,7 +21,10 @@ _POLL_SECONDS = 0.2
 def watch(specs: Sequence[str], action: Callable[[], None], output: str) -> None:
     """Ends only on an interrupt. A failed action is reported, and its output left as it was."""
     for spec in specs:
-        files.find_spec(spec)
+        if not files.is_model(spec):
+            files.find_spec(spec)
+        elif ".py:" not in spec:
+            raise common.UsageError(f"--watch needs a file to read, and `{spec}` is none")
     print("watching for changes; press Ctrl-C to stop", file=sys.stderr)
     while True:
         seen = _state(specs)
@@ -39,9 +42,17 @@ def watch(specs: Sequence[str], action: Callable[[], None], output: str) -> None
 def _state(specs: Sequence[str]) -> list[Source] | str:
     """Every file in use, or the error that keeps them from being known."""
     try:
-        return [source for spec in specs for source in link(common.read_spec(spec)).sources]
+        return [source for spec in specs for source in _sources(spec)]
     except ArchError as error:
         return error.render()
+    except OSError as error:
+        return str(error)
+
+
+def _sources(spec: str) -> Sequence[Source]:
+    if files.is_model(spec):
+        return [Source(spec, Path(spec.rpartition(":")[0]).read_text("utf-8", "replace"))]
+    return link(common.read_spec(spec)).sources
 
 
 def _is_current(seen: list[Source] | str) -> bool:

@@ -44,7 +44,11 @@ def _listing(
         walk = Walk(trace, list(outputs.values()), larger, opaque, training)
     except Refusal as refusal:
         raise Inexpressible(root, str(refusal)) from None
-    lifter, ends = walk.lifter, walk.ends(outputs)
+    try:
+        lifter, ends = walk.lifter, walk.ends(outputs)
+    except Inexpressible:
+        _raise_all(walk.always)  # The likely cause, as when the data goes through NumPy.
+        raise
     names = _input_names(root.module.forward, len(lifter.inputs))
     steps = sorted(lifter.times, key=lifter.times.__getitem__)
     listing = Listing(

@@ -109,7 +109,7 @@ class Flow:
     """`calls` are those that bear on the `outputs`. `larger` is a trace on a larger input."""
 
     def __init__(self, trace: Trace, outputs: Iterable[Value], larger: Trace | None) -> None:
-        self.calls = _needed(trace, outputs)
+        self.calls = needed(trace, outputs)
         self.time = {call: time for time, call in enumerate(self.calls)}
         self.maker = {value: call for call in self.calls for value in call.outputs}
         self.readers: dict[Value, list[Call]] = {}
@@ -261,7 +261,7 @@ def shortest(table: torch.Tensor) -> list[float]:
     return [float(str(number)) for number in numbers.numpy()]
 
 
-def _needed(trace: Trace, outputs: Iterable[Value]) -> list[Call]:
+def needed(trace: Trace, outputs: Iterable[Value]) -> list[Call]:
     """With every call that gives Python a number, as the module may have branched on it."""
     roots, calls = {value.root for value in outputs}, []
     for call in reversed(trace.calls):

@@ -50,12 +50,12 @@ class Comparison:
         self._check_idle()
         differences = []
         for what, sample, candidates in self._results(backbone):
-            differences.append(min((_distance(sample, x) for x in candidates), default=math.inf))
+            differences.append(min((difference(sample, x) for x in candidates), default=math.inf))
             if differences[-1] > self._limit:
                 raise suspect or ArchError(
                     f"every layer with weights agrees with the source's, but {what} "
                     + (
-                        f"is {_percent(differences[-1])} off"
+                        f"is {percent(differences[-1])} off"
                         if differences[-1] < math.inf
                         else f"({show(sample.shape)}) has no counterpart"
                     ),
@@ -110,9 +110,9 @@ class Comparison:
                 self._ours.samples[use.call.outputs[0]],
                 self._theirs.samples[other.call.outputs[0]],
             )
-            if (distance := _distance(a, b)) <= self._limit:
+            if (distance := difference(a, b)) <= self._limit:
                 self._rounding = max(self._rounding, distance)
-            elif not _rearranged(a, b, self._floor):
+            elif not is_rearranged(a, b, self._floor):
                 suspect = suspect or self._describe(layer, source, use, other, distance)
                 same_work = distance < math.inf or _shrinkage(use) != _shrinkage(other)
                 if same_work and not (again or other_again):
@@ -124,12 +124,12 @@ class Comparison:
     ) -> ArchError:
         sizes = [show(x.call.outputs[0].shape[1:]) for x in (use, other)]
         message = f"the first layer that differs is `{ours.name}`: it " + (
-            f"is {_percent(distance)} off the source's `{theirs.name}`"
+            f"is {percent(distance)} off the source's `{theirs.name}`"
             if distance < math.inf
             else f"gives {sizes[0]}, and the source's `{theirs.name}` gives {sizes[1]}"
         )
         a, b = self._ours.samples.get(use.input), self._theirs.samples.get(other.input)
-        if a and b and _distance(a, b) > self._limit and not _rearranged(a, b, self._floor):
+        if a and b and difference(a, b) > self._limit and not is_rearranged(a, b, self._floor):
             before = next(
                 (f"`{x.name}`" for x in reversed(self._ours.uses) if x in use.sources), "the input"
             )
@@ -149,25 +149,23 @@ def _shrinkage(use: Use) -> float:
     return math.prod(use.input.shape) / max(1, math.prod(use.call.outputs[0].shape))
 
 
-def _relative(a: torch.Tensor, b: torch.Tensor) -> float:
+def relative(a: torch.Tensor, b: torch.Tensor) -> float:
     a, b = a.double(), b.double()
     distance = float((a - b).norm() / b.norm().clamp_min(torch.finfo(torch.float32).tiny))
     return distance if math.isfinite(distance) else 1.0
 
 
-def _distance(a: Sample, b: Sample) -> float:
+def difference(a: Sample, b: Sample) -> float:
     """Relative to the second, and infinite for another size."""
     if math.prod(a.shape) != math.prod(b.shape) or len(a.values) != len(b.values):
         return math.inf
-    return _relative(a.values, b.values)
+    return relative(a.values, b.values)
 
 
-def _rearranged(a: Sample, b: Sample, tolerance: float) -> bool:
+def is_rearranged(a: Sample, b: Sample, tolerance: float) -> bool:
     """Whether they are the same values with the axes in another order."""
-    return (
-        math.prod(a.shape) == math.prod(b.shape) and _relative(a.norms, b.norms) <= tolerance / 10
-    )
+    return math.prod(a.shape) == math.prod(b.shape) and relative(a.norms, b.norms) <= tolerance / 10
 
 
-def _percent(fraction: float) -> str:
+def percent(fraction: float) -> str:
     return f"{float(f'{100 * fraction:.2g}'):g}%"

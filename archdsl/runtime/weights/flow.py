@@ -93,7 +93,7 @@ class Flow:
 def run(model: nn.Module, inputs: Sequence[Any], layers: list[Layer], whose: str) -> Flow:
     """Runs it in evaluation mode, and leaves it as it was."""
     flow = Flow()
-    sampler = _Sampler(flow.samples)
+    sampler = Sampler(flow.samples)
     try:
         with _evaluating(model), torch.no_grad():
             found = trace(model, inputs, observer=sampler)
@@ -110,7 +110,9 @@ def run(model: nn.Module, inputs: Sequence[Any], layers: list[Layer], whose: str
     return flow
 
 
-class _Sampler(Observer):
+class Sampler(Observer):
+    """Keeps a sample of every tensor of real numbers that a traced pass makes."""
+
     def __init__(self, samples: dict[Value, Sample]) -> None:
         self._samples = samples
         self.result: object = None

@@ -1,0 +1,104 @@
+"""Building and running a module without the values of its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+
+from archdsl.capture import leaves, substituted
+from archdsl.capture.tracer import FACTS, name_of
+
+_FILLED = frozenset(
+    "new_zeros new_ones new_full new_tensor zeros_like ones_like full_like".split()  # noqa: SIM905
+)
+_SAME_TENSOR = frozenset(["to", "type_as", "cpu", "cuda"])
+
+
+@contextmanager
+def hollow_parameters() -> Iterator[None]:
+    """Modules that are built here get parameters on the meta device, and real buffers.
+
+    `torch.device("meta")` would empty the tables that a constructor computes, too.
+    """
+
+    def empty(module: nn.Module, name: str, value: nn.Parameter) -> None:
+        if type(value) is nn.Parameter and not value.is_meta:  # In place, as it may be tied.
+            hollow = nn.Parameter(torch.empty_like(value, device="meta"), value.requires_grad)
+            torch.utils.swap_tensors(value, hollow)
+
+    with register_module_parameter_registration_hook(empty):
+        yield
+
+
+class Hollow(TorchFunctionMode):
+    """Whatever depends on a parameter is computed on the meta device, and all else for real.
+
+    So a pass costs next to nothing, and masks and tables still have their values. Hollow tensors
+    claim to be on `device`. Where the code asks for the value of one, it gets a made-up value,
+    but no more than `guesses` times: such values may never end a loop.
+    """
+
+    def __init__(self, device: torch.device, guesses: int = 10_000) -> None:
+        super().__init__()
+        self._device, self._guesses = device, guesses
+        self._generator = torch.Generator().manual_seed(0)
+        self._stale: dict[int, torch.UntypedStorage] = {}
+        """Real memory into which something hollow was written."""
+
+    def _is_hollow(self, x: Tensor) -> bool:
+        if x.is_meta or isinstance(x, nn.Parameter):
+            return True
+        return bool(self._stale) and id(x.untyped_storage()) in self._stale
+
+    def _guess(self, x: Tensor) -> Tensor:
+        if not self._is_hollow(x):
+            return x
+        drawn = torch.rand(x.shape, generator=self._generator, device="cpu")
+        return (drawn < 0.5 if x.dtype is torch.bool else drawn).to(self._device, x.dtype)
+
+    def __torch_function__(
+        self,
+        func: Any,
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        if name in FACTS:
+            return self._device if name == "device" and args[0].is_meta else func(*args, **kwargs)
+        tensors = list(leaves((args, kwargs), Tensor))
+        if not any(map(self._is_hollow, tensors)):
+            return func(*args, **kwargs)
+        if name in _FILLED:
+            return func(*args, **kwargs | {"device": kwargs.get("device") or self._device})
+        if name in _SAME_TENSOR:
+            types_given = [*[x.dtype for x in tensors[1:]], *leaves((args, kwargs), torch.dtype)]
+            return args[0].to(*types_given[:1], copy=kwargs.get("copy", False))
+        twins = {id(x): x if x.is_meta else x.detach().to("meta") for x in tensors}
+        positional, named = substituted((args, kwargs), Tensor, lambda x: twins[id(x)])
+        try:
+            result = func(*positional, **named)
+        except (RuntimeError, TypeError) as error:
+            self._guesses -= 1
+            if not _needs_values(error) or self._guesses < 0:
+                raise
+            positional, named = substituted((args, kwargs), Tensor, self._guess)
+            return func(*positional, **named)
+        first = tensors[0]
+        if (
+            not first.is_meta
+            and not isinstance(first, nn.Parameter)
+            and (name == "__setitem__" or result is twins[id(first)])
+        ):
+            self._stale[id(first.untyped_storage())] = first.untyped_storage()
+        return next((x for x in tensors if result is twins[id(x)]), result)
+
+
+def _needs_values(error: Exception) -> bool:
+    return isinstance(error, NotImplementedError) or "meta" in str(error).lower()

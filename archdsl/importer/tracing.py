@@ -1,0 +1,199 @@
+"""The passes of a model that an import reads: both modes, and another batch and size."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from archdsl import private_torch
+from archdsl.capture import Call, Observer, Trace, trace
+from archdsl.diagnostics import ArchError, listed
+from archdsl.importer.hollow import Hollow
+from archdsl.importer.sealing import place_sealed, seal
+from archdsl.importer.subject import Subject, borrowed, tensors_of
+
+_BATCHES = {True: (11, 13), False: (3, 5)}
+"""Hollow and real. Where it costs nothing, they are sizes that no other axis is likely to have."""
+_STRIDE = 32
+"""That of most networks, which sizes must often be a multiple of."""
+
+
+class Passes(NamedTuple):
+    """The result of each trace is a dict with the same keys. None is a pass that the model refuses.
+
+    `other` is on another batch or size, in training if the model can. `outputs` has each output's
+    name in training.
+    """
+
+    evaluation: Trace
+    training: Trace | None
+    other: Trace | None
+    any_batch: bool
+    outputs: dict[str, str]
+    remarks: list[str]
+
+
+class Tracing:
+    """With `hollow`, nothing that depends on a weight or on real numbers given is computed."""
+
+    def __init__(self, subject: Subject, hollow: bool) -> None:
+        self.subject, self.hollow = subject, hollow
+        self._example = [
+            x.to("meta") if hollow and x.is_floating_point() else x for x in subject.example
+        ]
+        self._batch, self._other_batch = _BATCHES[hollow]
+        self._others: list[list[Tensor]] | None = None
+        """The other inputs that are worth a try: after the first time, the one that ran."""
+
+    def passes(self, opaque: Sequence[str] = ()) -> Passes:
+        """The modules at the `opaque` paths are sealed."""
+        own, watcher = len(self._example[0]), _BackwardWatcher()
+        try:
+            first = self._traced(_resized(self._example, self._batch), False, opaque, watcher)
+        except ArchError:
+            self._batch = self._other_batch = own
+            first = self._traced(self._example, False, opaque, watcher)
+        inputs, remarks = _resized(self._example, self._batch), watcher.remarks()
+        kept = [name for name, y in first.result.items() if y.shape[:1] == (self._batch,)]
+        if rest := [name for name in first.result if kept and name not in kept]:
+            remarks.append(_left_out(rest, "not one for each sample"))
+            first.result = {name: first.result[name] for name in kept}
+        try:
+            training: Trace | None = self._traced(inputs, True, opaque)
+            assert training
+            outputs = _counterparts(first, training)
+            if more := [n for n in training.result if n not in (*outputs.values(), *rest)]:
+                remarks.append(_left_out(more, "only there in training"))
+            training.result = {name: training.result[own] for name, own in outputs.items()}
+        except ArchError as error:
+            reason = error.diagnostics[0].message
+            remarks.append(f"only evaluation is imported, because in training, {reason}")
+            training, outputs = None, {name: name for name in first.result}
+        other = self._other(inputs, training is not None, opaque, [outputs[n] for n in kept])
+        any_batch = other is not None and other.inputs[0].shape[0] != self._batch
+        return Passes(first, training, other, any_batch, outputs, remarks)
+
+    def _other(
+        self, inputs: list[Tensor], training: bool, opaque: Sequence[str], batched: list[str]
+    ) -> Trace | None:
+        """It counts only if the outputs keep the batch, which `view(-1, 400)` may not."""
+        tries = (
+            _resized(inputs, batch, sizes)
+            for batch in dict.fromkeys([self._other_batch, self._batch])
+            for sizes in _other_sizes(inputs)
+            if sizes or batch != self._batch
+        )
+        for other in tries if self._others is None else self._others:
+            with suppress(ArchError, KeyError):
+                found = self._traced(other, training, opaque)
+                if all(found.result[name].shape[:1] == other[0].shape[:1] for name in batched):
+                    self._others = [other]
+                    return found
+        self._others = []
+        return None
+
+    def _traced(
+        self,
+        inputs: Sequence[Tensor],
+        training: bool,
+        opaque: Sequence[str],
+        observer: Observer | None = None,
+    ) -> Trace:
+        subject, model = self.subject, self.subject.model
+        with borrowed(model), subject.failing("running", inputs):
+            for x in () if self.hollow else tensors_of(model):
+                x.data = x.data.clone()
+            copies = [x.clone() for x in inputs]
+            with Hollow(subject.device) if self.hollow else nullcontext():
+                model.train(training)
+                seal(model, opaque, len(inputs[0]))
+                found = trace(model, copies, forward=subject.run, observer=observer)
+        if not found.result:
+            raise ArchError(f"`{subject.name}` returns no tensor")
+        place_sealed(found)
+        return found
+
+
+class _BackwardWatcher(Observer):
+    """Notes where a `torch.autograd.Function` runs, of which a trace has only the forward."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, None] = {}
+        kinds = torch.autograd.Function.__subclasses__()
+        self._kinds = {getattr(kind.forward, "__code__", None): kind for kind in kinds}
+
+    def before(self, call: Call) -> None:
+        frame = sys._getframe().f_back
+        while frame and frame.f_code is not private_torch.MODULE_CALL:
+            kind = self._kinds.get(frame.f_code)
+            if kind and not kind.__module__.startswith("torch."):
+                self._names[kind.__name__] = None
+            frame = frame.f_back
+
+    def remarks(self) -> list[str]:
+        return [
+            f"`{name}` has a backward of its own, which is lost: the spec has only its forward"
+            for name in self._names
+        ]
+
+
+def _left_out(names: list[str], why: str) -> str:
+    shown = listed([f"`{name}`" for name in names])
+    if len(names) > 1:
+        return f"the outputs {shown} are left out, as they are {why}"
+    return f"the output {shown} is left out, as it is {why}"
+
+
+def _resized(
+    inputs: Sequence[Tensor], batch: int, sizes: dict[tuple[int, int], int] | None = None
+) -> list[Tensor]:
+    """Their values repeat. `sizes` has a new size for each axis and old size."""
+    result = []
+    for x in inputs:
+        for axis, old in enumerate(x.shape):
+            if (new := (sizes or {}).get((axis, old), old) if axis else batch) != old:
+                x = x.index_select(axis, torch.arange(new, device=x.device) % old)
+        result.append(x)
+    return result
+
+
+def _other_sizes(inputs: Sequence[Tensor]) -> Iterator[dict[tuple[int, int], int]]:
+    """Sizes that the model may take, those that tell most first, and at last its own."""
+    x = max(inputs, key=Tensor.dim)
+    rank = x.dim()
+    choices = [range(2, rank), range(1, rank - 1)] if rank > 2 else []
+    if not x.is_floating_point() and rank == 2:
+        choices = [range(1, 2)]
+    for axes in choices:
+        sides = [(axis, x.shape[axis]) for axis in axes]
+        steps = [_STRIDE if side >= 2 * _STRIDE else max(1, side // 4) for _, side in sides]
+        for counts in dict.fromkeys([(1, 2, 3)[: len(axes)], (1,) * len(axes), (-1,) * len(axes)]):
+            changes = zip(sides, steps, counts, strict=False)
+            yield {side: max(1, side[1] + count * step) for side, step, count in changes}
+        yield {side: 2 * side[1] for side in sides}
+    yield {}
+
+
+def _counterparts(evaluation: Trace, training: Trace) -> dict[str, str]:
+    """For each output, that of the same shape in training which has its maker, or else its name."""
+
+    def makers(found: Trace) -> dict[str, str]:
+        paths = {value: call.scope.path for call in found.calls for value in call.outputs}
+        return {name: paths.get(value, "") for name, value in found.result.items()}
+
+    ours, theirs, result = makers(evaluation), makers(training), dict[str, str]()
+    for name, value in evaluation.result.items():
+        alike = [
+            other
+            for other, y in training.result.items()
+            if y.shape == value.shape and other not in result.values()
+        ]
+        if not alike:
+            raise ArchError(f"it has no output like `{name}`")
+        result[name] = max(alike, key=lambda other: (theirs[other] == ours[name], other == name))
+    return result
