@@ -93,7 +93,7 @@ _PADDINGS = ("same", "same_tf", "valid")
 _FILLS = ("zeros", "reflect", "replicate", "circular")
 _MODES = ("nearest", "bilinear")
 _INITS = ("he", "he_fan_in", "pytorch")
-WORDS = (*_PADDINGS, *_FILLS, *_MODES, *_INITS)
+WORDS = (*_PADDINGS, *_FILLS, *_MODES, "bicubic", *_INITS)
 """Names that stand for themselves, as in `padding = same`."""
 
 SHAPE = Kind("a shape of one to four whole numbers, such as 3x32x32", tuple, most=4, ge=1)
@@ -128,6 +128,9 @@ Padding: TypeAlias = Annotated[
 ]
 Fill: TypeAlias = Annotated[str, Kind("`zeros`, `reflect`, `replicate` or `circular`", str, _FILLS)]
 Interpolation: TypeAlias = Annotated[str, Kind("`nearest` or `bilinear`", str, _MODES)]
+Resampling: TypeAlias = Annotated[
+    str, Kind("`nearest`, `bilinear` or `bicubic`", str, (*_MODES, "bicubic"))
+]
 Init: TypeAlias = Annotated[
     str | float,
     _Initial("`he`, `he_fan_in`, `pytorch` or a standard deviation", float, _INITS, ge=0),

@@ -2,7 +2,7 @@
 
 import random
 
-from archdsl.ir.ops import OPS, attention, embeddings, token_windows, tokens
+from archdsl.ir.ops import OPS, attention, axes, embeddings, token_windows, tokens
 
 _MODULES = {module.__name__ for module in (attention, embeddings, token_windows, tokens)}
 TOKEN_OPS = {name for name, op in OPS.items() if op.__module__ in _MODULES}
@@ -18,7 +18,9 @@ _WIDTH = 12
 
 
 def without_token_ops(names):
-    return [name for name in names if name not in TOKEN_OPS]
+    """Nor those along a named axis, which test_axes.py holds to torch's own indexing."""
+    kept = [name for name in names if OPS[name].__module__ != axes.__name__]
+    return [name for name in kept if name not in TOKEN_OPS]
 
 
 def _attention(rng, *extras):

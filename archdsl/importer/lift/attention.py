@@ -221,14 +221,12 @@ def _scored(
             return _scored(flow, own, recipe._replace(scale=scale))
         if not isinstance(other, Value):
             continue
-        if name == "add" and recipe.scale == 1:
-            if found := _scored(
-                flow, own, recipe._replace(terms=(Term(other, shape), *recipe.terms))
-            ):
-                return found
-        elif name != "add" and other.shape[-2:] == (1, 1) and (found := _scored(flow, own, recipe)):
-            if found[1].terms == recipe.terms and found[0].outputs[0].shape == shape:
-                return found[0], found[1], [*found[2], (name, other)]
+        added = recipe._replace(terms=(Term(other, shape), *recipe.terms))
+        if name == "add" and recipe.scale == 1 and (found := _scored(flow, own, added)):
+            return found
+        found = _scored(flow, own, recipe) if name != "add" and other.shape[-2:] == (1, 1) else None
+        if found and found[1].terms == recipe.terms and found[0].outputs[0].shape == shape:
+            return found[0], found[1], [*found[2], (name, other)]
     return None
 
 

@@ -48,6 +48,7 @@ class Selection(NamedTuple):
 
     parameter: Value
     places: torch.Tensor
+    is_only_use: bool = True
 
     @property
     def is_whole(self) -> bool:
@@ -219,7 +220,11 @@ class Flow:
         starts, calls = self.between(value, MOVES)
         if len(starts) != 1 or not starts[0].name:
             return None
-        return Selection(starts[0], self.run(calls, {starts[0]: tags(starts[0])}, value))
+        used = [starts[0], *[each for call in calls for each in call.outputs]]
+        is_only_use = all(len(self.readers.get(each, ())) == 1 for each in used)
+        return Selection(
+            starts[0], self.run(calls, {starts[0]: tags(starts[0])}, value), is_only_use
+        )
 
     def stored(self, value: object) -> Stored | None:
         """A tensor that is one whole parameter, perhaps with its axes moved."""

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
-from archdsl.capture import Value
+import torch
+
+from archdsl.capture import Value, leaves
 from archdsl.importer.lift.arranging import (
     arranged,
     as_in_source,
@@ -17,7 +20,9 @@ from archdsl.importer.lift.arranging import (
 )
 from archdsl.importer.lift.flow import Source
 from archdsl.importer.lift.lifter import Lifter, rule
-from archdsl.importer.lift.slices import axis_name, isolated, place_of, sliced
+from archdsl.importer.lift.moves import expanded
+from archdsl.importer.lift.slices import axis_name, isolated, place_of, sliced, spelled_out
+from archdsl.importer.lift.statics import table_view
 from archdsl.importer.lift.views import (
     Refusal,
     View,
@@ -29,7 +34,6 @@ from archdsl.importer.lift.views import (
     unbatched,
     with_item,
 )
-from archdsl.ir.op import Op
 from archdsl.ir.ops.axes import Join
 from archdsl.ir.ops.channels import PadChannels
 from archdsl.ir.ops.embeddings import ClassToken
@@ -78,15 +82,16 @@ def joined(lifter: Lifter, views: Sequence[View], dim: int) -> View:
         ).tensor
         for view in views
     ]
-    op: Op = Join(along=axis_name(chief, axis))
     if axis == chief.channel_axis:
-        op = Concat()
+        tensor = lifter.emit(Concat(), *tensors)
     elif chief.kind is Tokens and len(layout) == 2:
-        op = ConcatTokens()
+        tensor = lifter.emit(ConcatTokens(), *tensors)
+    else:
+        tensor = reduce(partial(lifter.emit, Join(along=axis_name(chief, axis))), tensors)
     parts = [view.axes[dim] for view in views]
     new = fresh(sum(map(size_of, parts)), sum(map(other_of, parts)))
     axes = with_item(chief.axes, dim, new)
-    return View(lifter.emit(op, *tensors), with_item(tuple(layout), axis, new + layout[axis]), axes)
+    return View(tensor, with_item(tuple(layout), axis, new + layout[axis]), axes)
 
 
 @rule("cat concat concatenate")
@@ -102,7 +107,7 @@ def with_class_tokens(lifter: Lifter, tensors: Sequence[Value], dim: int = 0) ->
         return None
     weights = []
     for found in map(lifter.flow.selection, tables):
-        if not found or not bool((found.places == found.places[:1]).all()):
+        if not found or not found.is_only_use or not bool((found.places == found.places[:1]).all()):
             return None
         weights.append(found._replace(places=found.places[0]))
     if not weights or not all(found.is_whole for found in weights):
@@ -220,8 +225,7 @@ def pad(
     lifter: Lifter, input: Value, pad: Sequence[int], mode: str = "constant", value: Any = None
 ) -> View:
     view, edges = lifter.view(input), margins(len(input.shape), pad)
-    if value:
-        raise Refusal(f"pads with {value}")
+
     for dim, (before, after) in enumerate(edges):
         own, other = (
             range(max(-before, 0), n + min(after, 0)) for n in (view.shape[dim], view.others[dim])
@@ -229,6 +233,8 @@ def pad(
         view, edges[dim] = sliced(lifter, view, dim, own, other), (max(before, 0), max(after, 0))
     if not any(map(any, edges)):
         return view
+    if value:
+        return _bordered(lifter, view, edges, value)
     is_map = view.kind is Map and view.axes[1:] == view.layout
     if is_map and mode == "constant" and not any(map(any, edges[:1] + edges[2:])):
         return _widened(lifter, view, edges[1][0])
@@ -236,3 +242,44 @@ def pad(
     if list(lifter.twin.args[1]) != list(pad):
         lifter.hold(view.tensor)
     return view
+
+
+def _bordered(lifter: Lifter, view: View, edges: Sequence[tuple[int, int]], fill: float) -> View:
+    limits = torch.finfo(torch.float32)
+    number = torch.tensor(fill).clamp(limits.min / 2, limits.max / 2)
+    for dim, counts in enumerate(edges):
+        shapes = [(*view.shape[:dim], count, *view.shape[dim + 1 :]) for count in counts]
+        before, after = ([table_view(lifter, number.expand(s))] if s[dim] else [] for s in shapes)
+        view = joined(lifter, [*before, view, *after], dim)
+    return view
+
+
+@rule("__setitem__")
+def setitem(lifter: Lifter, input: Value, index: object, value: object) -> View | None:
+    """Where one run of one axis is set."""
+    items, view = spelled_out(index, len(input.shape)), lifter.view(input)
+    dims = [dim for dim, item in enumerate(items) if item != slice(None)]
+    if len(dims) != 1 or len(items) != len(input.shape) or list(leaves(index, Value)):
+        return None
+    (dim,), places = dims, range(input.shape[dims[0]])
+    new = (
+        table_view(lifter, torch.tensor(value))
+        if isinstance(value, int | float)
+        else lifter.view(value)
+    )
+    if type(item := items[dim]) is int:
+        new = new.of_rank(len(items) - 1)
+        new, item = (
+            new.having((*new.axes[:dim], (), *new.axes[dim:])),
+            slice(item, item + 1 or None),
+        )
+    if not isinstance(item, slice) or (own := places[item]).step != 1:
+        return None
+    shape = (*input.shape[:dim], len(own), *input.shape[dim + 1 :])
+    more = view.others[dim] - len(places) if item.stop is None else 0
+    ends = [
+        (range(own.start),) * 2,
+        (range(own.stop, len(places)), range(own.stop + more, view.others[dim])),
+    ]
+    before, after = ([sliced(lifter, view, dim, *end)] if end[0] else [] for end in ends)
+    return joined(lifter, [*before, expanded(lifter, new, shape, shape), *after], dim)

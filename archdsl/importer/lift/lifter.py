@@ -113,6 +113,11 @@ class Lifter:
         return self.flow.larger.get(out, out.shape)
 
     @property
+    def resizes(self) -> bool:
+        """Whether the other trace is on other sides."""
+        return any(size != other for tensor in self.inputs for size, other in self.sides[tensor])
+
+    @property
     def twin(self) -> Call:
         """This call as it was made on the larger input."""
         return self.flow.twin.get(self.call, self.call)

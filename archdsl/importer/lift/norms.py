@@ -237,7 +237,7 @@ def weighted(lifter: Lifter, input: object, other: object) -> View | None:
     for tensor, weight in (input, other), (other, input):
         if isinstance(tensor, Value) and lifter.flow.source(tensor) == Source.INPUT:
             found = lifter.flow.selection(weight)
-            if found and len(lifter.flow.readers[found.parameter]) == 1:
+            if found and found.is_only_use:
                 return with_weight(lifter, lifter.call.name.strip("_"), lifter.view(tensor), found)
     return None
 

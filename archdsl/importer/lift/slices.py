@@ -137,7 +137,7 @@ def selected(lifter: Lifter, view: View, dim: int, index: int, other: int | None
     return view.having(view.axes[:dim] + view.axes[dim + 1 :])
 
 
-def _spelled_out(index: object, rank: int) -> list[Any]:
+def spelled_out(index: object, rank: int) -> list[Any]:
     items = list(index) if isinstance(index, tuple) else [index]
     missing = [slice(None)] * (rank - sum(item is not None and item is not ... for item in items))
     place = next((i for i, item in enumerate(items) if item is ...), len(items))
@@ -184,7 +184,7 @@ def _of_map(
 def getitem(lifter: Lifter, input: Value, index: object) -> View:
     view = lifter.view(input)
     items, twins = (
-        _spelled_out(call.args[1], len(input.shape)) for call in (lifter.call, lifter.twin)
+        spelled_out(call.args[1], len(input.shape)) for call in (lifter.call, lifter.twin)
     )
     twins = twins if list(map(type, twins)) == list(map(type, items)) else items
     if any(isinstance(item, list | Value) for item in items):

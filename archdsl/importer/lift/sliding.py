@@ -6,19 +6,22 @@ from collections.abc import Sequence
 from math import inf
 from typing import Any
 
+import torch
+
 from archdsl.capture import Call, Value
 from archdsl.capture.recognise import recognise
 from archdsl.importer.lift.arithmetic import combined
-from archdsl.importer.lift.arranging import arranged
+from archdsl.importer.lift.arranging import arranged, reshaped
 from archdsl.importer.lift.flow import reshaped_weight
-from archdsl.importer.lift.joins import margins
+from archdsl.importer.lift.joins import joined, margins, padded
 from archdsl.importer.lift.lifter import Lifter, rule
 from archdsl.importer.lift.moves import numbers
+from archdsl.importer.lift.slices import sliced
 from archdsl.importer.lift.views import Group, Refusal, View, flat, fresh, has_batch
 from archdsl.importer.listing import Stored, Tensor
 from archdsl.ir.op import Op
 from archdsl.ir.ops import pools
-from archdsl.ir.ops.resizing import Resize, Upsample
+from archdsl.ir.ops.resizing import Resize, ResizeTo, Upsample
 from archdsl.ir.ops.weighted import Conv, ConvTranspose
 from archdsl.ir.ops.windows import Sliding
 from archdsl.ir.shapes import Map, is_unit
@@ -213,32 +216,67 @@ def interpolate(
     view, shape = lifter.view(input), lifter.call.outputs[0].shape
     mode = "bilinear" if mode.endswith("linear") else mode
     scale = _scales(view.shape, shape)
-    if antialias and not (shape == view.shape == view.shape[:2] + lifter.others[2:]):
-        raise Refusal("resizes with antialiasing")
     if size is None and not recompute_scale_factor:
-        factors = (
-            scale_factor
-            if isinstance(scale_factor, list | tuple)
-            else [scale_factor] * len(shape[2:])
-        )
+        is_list = isinstance(scale_factor, list | tuple)
+        factors = scale_factor if is_list else [scale_factor] * len(shape[2:])
         if any(n * f != m for n, f, m in zip(view.shape[2:], factors, shape[2:], strict=True)):
             raise Refusal("resizes by a factor that does not give a whole size")
-    if shape == view.shape and view.others[2:] == lifter.others[2:] and size is None:
-        return view
-    sides = tuple(map(fresh, shape[2:], lifter.others[2:]))
-    like, corners = lifter.like(sides), bool(align_corners)
-    follows = view.others != view.shape and shape[2:] != lifter.others[2:]
-    is_alone = lifter.call not in lifter.flow.twin
-    if size is not None and like and like.shape.sides and not corners and (follows or is_alone):
-        return slid(lifter, input, Resize(mode=mode), like)
-    if scale and (
-        size is None
-        or lifter.call not in lifter.flow.twin
-        or scale == _scales(view.others, lifter.others)
-    ):
-        return (
-            view
-            if is_unit(scale)
-            else slid(lifter, input, Upsample(scale=scale, mode=mode, align_corners=corners))
+    is_alone = lifter.call not in lifter.flow.twin or not lifter.resizes
+    corners, follows = bool(align_corners), shape[2:] != lifter.others[2:]
+    if mode in ("nearest", "bilinear") and not antialias:
+        like = lifter.like(tuple(map(fresh, shape[2:], lifter.others[2:])))
+        is_factor = size is None or is_alone or scale == _scales(view.others, lifter.others)
+        is_like = not corners and (follows or is_alone) and not (size is None and scale)
+        if like and like.shape.sides and is_like:
+            return slid(lifter, input, Resize(mode=mode), like)
+        if scale and is_factor:
+            op = Upsample(scale=scale, mode=mode, align_corners=corners)
+            return view if is_unit(scale) else slid(lifter, input, op)
+    fixed = ResizeTo(size=shape[2:], mode=mode, align_corners=corners, antialias=antialias)
+    view = slid(lifter, input, fixed)
+    if follows:
+        lifter.hold(view.tensor)
+    return view
+
+
+@rule("unfold")
+def unfold(
+    lifter: Lifter,
+    input: Value,
+    kernel_size: object,
+    dilation: object = 1,
+    padding: object = 0,
+    stride: object = 1,
+) -> View | None:
+    """The patches of a map."""
+    if lifter.call.function is not torch.nn.functional.unfold or len(input.shape) != 4:
+        return None
+    sizes, gaps, zeros, steps = (
+        (numbers(each) * 2)[:2] for each in (kernel_size, dilation, padding, stride)
+    )
+    view = lifter.view(input)
+    if any(zeros):
+        view = padded(lifter, view, [(0, 0), (0, 0), *zip(zeros, zeros, strict=True)], "constant")
+    for dim, size, gap, step in zip((-2, -1), sizes, gaps, steps, strict=True):
+        view = _windows_along(lifter, view, len(view.axes) + dim, size, gap, step)
+        *before, window, places = view.axes[: len(view.axes) + dim + 1]
+        view = view.having(
+            (*before[:1], before[1] + window, *before[2:], places, *view.axes[len(before) + 2 :])
         )
-    raise Refusal("resizes to a size that no earlier map has")
+    return lifter.moved(view.having((*view.axes[:2], flat(view.axes[2:]))))
+
+
+def _windows_along(lifter: Lifter, view: View, dim: int, size: int, gap: int, step: int) -> View:
+    """With the place in a window, and then the window, in the place of an axis."""
+    lengths = view.shape[dim], view.others[dim]
+    if (size, gap) == (step, 1) and not any(length % size for length in lengths):
+        shapes = [
+            (*s[:dim], s[dim] // size, size, *s[dim + 1 :]) for s in (view.shape, view.others)
+        ]
+        return reshaped(lifter, view, *shapes).swapped(dim, dim + 1)
+    parts = []
+    for start in range(0, size * gap, gap):
+        ranges = [range(start, length - gap * (size - 1) + start, step) for length in lengths]
+        part = sliced(lifter, view, dim, *ranges)
+        parts.append(part.having((*part.axes[:dim], (), *part.axes[dim:])))
+    return joined(lifter, parts, dim)

@@ -13,6 +13,7 @@ from archdsl.importer.lift import (  # noqa: F401
     arithmetic,
     attention,
     chance,
+    formulas,
     joins,
     moves,
     norms,

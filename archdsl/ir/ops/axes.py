@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import ClassVar
 
-from archdsl.diagnostics import Fault, Note, did_you_mean, listed
+from archdsl.diagnostics import Fault, did_you_mean, listed
 from archdsl.ir.code import Call, Code, Constant, Operand, Text, X, call, option
 from archdsl.ir.op import Category, Op, Saves
 from archdsl.ir.ops.reductions import named_axes
@@ -119,19 +119,19 @@ class Take(_Along):
 
 
 class Join(_Along):
-    """What several chains give, one after the other `along` an axis. `concat` joins channels."""
+    """Puts `other` after the running tensor, `along` an axis. `concat` is this for channels."""
 
     name = "join"
     category = "merge"
-    branches = (2, None)
+    operands = ("other",)
 
     def infer(self, *inputs: Shape) -> Shape:
         if len({(type(shape), len(shape)) for shape in inputs}) > 1 or any(
             self._resized(shape, 1) != self._resized(inputs[0], 1) for shape in inputs
         ):
             raise MisalignedFault(
-                f"`join` needs branches that differ only in their {self.along}",
-                notes=[Note(f"branch {i} gives {show(s)}") for i, s in enumerate(inputs, 1)],
+                f"`join` needs tensors that differ only in their {self.along}, "
+                f"but gets {show(inputs[0])} and {show(inputs[1])}"
             )
         return self._resized(inputs[0], sum([shape[self.axis(shape)] for shape in inputs]))
 

@@ -9,7 +9,7 @@ from archdsl.diagnostics import Fault
 from archdsl.ir.code import Code, Constant, Operand, Text, X, call, option
 from archdsl.ir.op import Category, Op, Saves, same_as
 from archdsl.ir.ops.windows import require_groups, require_margins
-from archdsl.ir.options import Count, Fill, Flag, Interpolation, Margin, PerSide
+from archdsl.ir.options import Count, Fill, Flag, Interpolation, Margin, PerSide, Resampling
 from archdsl.ir.reach import Reach, Reads, scaled, sliding
 from archdsl.ir.shapes import Map, MisalignedFault, Shape, Stride, folded, ratio, show, show_folded
 
@@ -40,7 +40,7 @@ class _Resizing(Op):
 
 def _torch_mode(mode: str, shape: Shape) -> Code:
     linear = ("linear", "bilinear", "trilinear")[len(shape.sides) - 1]
-    return option("mode", mode if mode == "nearest" else linear, "nearest")
+    return option("mode", linear if mode == "bilinear" else mode, "nearest")
 
 
 class Upsample(_Resizing):
@@ -73,6 +73,42 @@ class Upsample(_Resizing):
             option("scale_factor", folded(self.scale)),
             _torch_mode(self.mode, inputs[0]),
             option("align_corners", self.align_corners, False),
+        )
+
+
+class ResizeTo(_Resizing):
+    """Resizes a map to a fixed `size`. `bicubic` and `antialias` need two sides."""
+
+    name = "resize_to"
+
+    size: PerSide
+    mode: Resampling = "nearest"
+    align_corners: Flag = False
+    antialias: Flag = False
+
+    def infer(self, *inputs: Shape) -> Shape:
+        if self.mode == "nearest" and (self.align_corners or self.antialias):
+            raise Fault("`align_corners` and `antialias` need `mode = bilinear` or `bicubic`")
+        if len(self.size) != 2 and (self.mode == "bicubic" or self.antialias):
+            raise Fault(f"`bicubic` and `antialias` need two sides, not {show(inputs[0].sides)}")
+        return Map.of(inputs[0].channels, self.size)
+
+    def reads(self, inputs: Sequence[Shape]) -> Reads:
+        if self.mode == "bicubic" or self.antialias:
+            return "unknown"
+        return self._interpolated(inputs, self.mode, self.align_corners)
+
+    def caption(self) -> str:
+        return f"resize to {show(self.size)}"
+
+    def function(self, *inputs: Shape) -> Code:
+        return call(
+            "F.interpolate",
+            X,
+            Constant("size", self.size),
+            _torch_mode(self.mode, inputs[0]),
+            option("align_corners", self.align_corners, False),
+            option("antialias", self.antialias, False),
         )
 
 

@@ -9,7 +9,7 @@ from archdsl.diagnostics import Fault
 from archdsl.ir.code import Code, Constant, call, option
 from archdsl.ir.op import Op, Saves, TorchArguments, WeightShapes
 from archdsl.ir.ops.windows import Sides, Sliding, leave_groups_to_torch, require_margins
-from archdsl.ir.options import Count, Fill, Flag, Init, Margin, Padding, PerSide, draw_of
+from archdsl.ir.options import Count, Epsilon, Fill, Flag, Init, Margin, Padding, PerSide, draw_of
 from archdsl.ir.reach import Reads, sampled
 from archdsl.ir.shapes import (
     Map,
@@ -155,6 +155,28 @@ class Conv(Sliding):
             option("tensorflow", self.follows_size(), False),
         )
         return _initialised(layer, self.init)
+
+
+class StandardisedConv(Conv):
+    """A `conv` whose filters are each shifted and scaled to mean 0 and variance 1 before use."""
+
+    name = "standardised_conv"
+
+    eps: Epsilon = 1e-6
+
+    def infer(self, *inputs: Shape) -> Shape:
+        if self.padding_mode != "zeros":
+            raise Fault(f"`{self.name}` pads with zeros only", "put `pad` before it")
+        return super().infer(*inputs)
+
+    def _pads_itself(self) -> bool:
+        return self.is_uneven()
+
+    def caption(self) -> str:
+        return super().caption().replace("conv", "standardised conv")
+
+    def module(self, *inputs: Shape) -> Code:
+        return call("StandardisedConv", super().module(*inputs), Constant("eps", self.eps))
 
 
 class ConvTranspose(Op):

@@ -52,6 +52,33 @@ class SameConv3d(nn.Conv3d):
         return F.conv3d(x, weight, bias, self.stride, 0, self.dilation, self.groups)
 
 
+class StandardisedConv(nn.Module):
+    """Takes over a convolution's weights, and standardises each filter before use."""
+
+    def __init__(self, conv: Any, eps: float) -> None:
+        super().__init__()
+        self.weight, self.bias, self.eps = conv.weight, conv.bias, eps
+        self.stride, self.padding = list(conv.stride), list(conv.padding)
+        self.dilation, self.groups = list(conv.dilation), conv.groups
+        self.pads = hasattr(conv, "window")
+        self.window, self.steps = (conv.window, conv.steps) if self.pads else ([1], [1])
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = pad_same(x, self.window, self.steps) if self.pads else x
+        filters = F.layer_norm(self.weight, self.weight.shape[1:], eps=self.eps)
+        return torch.convolution(
+            x,
+            filters,
+            self.bias,
+            self.stride,
+            self.padding,
+            self.dilation,
+            False,
+            [0 for _ in self.stride],
+            self.groups,
+        )
+
+
 class SamePool(nn.Module):
     """A pool after `pad_same`."""
 
