@@ -96,6 +96,7 @@ class Driver:
 def pretend_cuda(patch):
     """Makes the engine choose for the CPU what it would for CUDA. Nothing is recorded."""
     patch.setattr(torch.Tensor, "is_cuda", property(lambda x: not x.is_meta), raising=False)
+    patch.setenv("ARCHDSL_TRITON", "0")
     fork_rng = torch.random.fork_rng
     patch.setattr(torch.random, "fork_rng", lambda *_, **__: fork_rng([]))
     patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)

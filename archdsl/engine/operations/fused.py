@@ -23,6 +23,7 @@ from archdsl.engine.operations.unit import (
     BIAS,
     GAMMA,
     INGREDIENTS,
+    MEAN,
     SKIP,
     WEIGHT,
     Measure,
@@ -157,6 +158,10 @@ class FusedUnit(Unit):
     ) -> tuple[Tensor | None, list[Tensor | None]]:
         """The debt that it leaves, and the gradients of a unit's inputs."""
         if not (is_ordinary(grad) and (total is None or is_ordinary(total))):
+            if debt is not None and total is not None:
+                slope, offset = debt[:, : total.shape[1], None, None]
+                owed = slope * (saved[X] - saved[MEAN][:, None, None]) + offset
+                total = (total + owed).to(total.dtype)
             return None, self._by_reference(saved, needs, grad, total)
         x = self.maker.activate_again(saved[INGREDIENTS:], True) if self.maker else saved[X]
         onward = None

@@ -46,5 +46,5 @@ def _works(device: torch.device) -> bool:
         from archdsl.engine.kernels.gpu.launch import try_out
 
         return try_out(device)
-    except (ImportError, RuntimeError):
+    except Exception:
         return False
