@@ -73,6 +73,8 @@ def launch(
     """Raises RuntimeError if the kernel cannot be compiled, or does not fit the card."""
     early = EARLY and card(device).generation >= HOPPER
     options = {"num_warps": warps, "num_stages": stages, "launch_pdl": early}
+    if stages > 1 and card(device).generation < HOPPER:
+        options["maxnreg"] = 255  # Or the assembler spills a few, to fit in one more program.
     try:
         with _on(device):
             if (wanted := _WANTED.get()) is None:
