@@ -15,6 +15,8 @@ from torch import nn
 
 import archdsl
 from archdsl.cli.main import main
+from archdsl.files import text_source
+from archdsl.syntax.format import format_source
 
 OWN = Path(__file__).parents[1] / "specs" / "examples" / "own_layer.arch"
 FILE = """
@@ -187,3 +189,14 @@ def test_a_bad_file_of_layers_is_named(folder, capsys, text, name, message):
 def test_the_file_of_layers_is_never_overwritten(folder):
     assert main(["compile", str(OWN), "--layers", "my_layers.py", "-o", "my_layers.py"]) == 1
     assert Path("my_layers.py").read_text() == FILE
+
+
+def test_fmt_lays_out_externs_shared_chains_and_lists():
+    text = "extern  a( w )=conv(w,3),params=1,\n macs=2\nblock b{shared  t=a(1)->relu\n[ t,t ]}"
+    wanted = "extern a(w) = conv(w, 3), params = 1,\n  macs = 2\n\n"
+    wanted += "block b {\n  shared t = a(1) -> relu\n  [t, t]\n}\n"
+    assert format_source(text_source(text, "spec")) == wanted
+
+
+def test_extern_stays_free_as_a_name():
+    assert network("block extern { conv(2, 1) }", "extern\nextern: relu").output_shape == (2, 8, 8)
