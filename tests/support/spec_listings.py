@@ -1,5 +1,7 @@
 """Listings made from a spec's own graph, as a perfect trace of its module would give them."""
 
+import random
+
 from torch import nn
 
 from archdsl.capture import Scope
@@ -39,3 +41,66 @@ def listing_of(network):
         steps,
         {name: tensors[t] for name, t in zip(graph.output_names, view.outputs, strict=True)},
     )
+
+
+def regrouped(listing, seed):
+    """The same steps under a random hierarchy of a few classes, which may hold each other."""
+    rng = random.Random(seed)
+    classes = [nn.Sequential, *[type(name, (nn.Module,), {}) for name in ("A", "conv", "宽", "if")]]
+    stack = [Scope("", nn.Module(), None)]
+    for step in listing.steps:
+        while len(stack) > 1 and rng.random() < 0.2:
+            stack.pop()
+        while rng.random() < 0.2:
+            name = rng.choice(["0", "1", "stem", "input", "x", "forward", "a b", "width", "A"])
+            path = f"{stack[-1].path}.{name}".lstrip(".")
+            stack.append(Scope(path, rng.choice(classes)(), stack[-1]))
+        step.scope = stack[-1]
+    return listing
+
+
+def varied_spec(seed):
+    """Many instances of two blocks, whose flags and numbers change their wiring."""
+    rng = random.Random(seed)
+
+    def maybe(text):
+        return f"if {rng.choice(['a', 'b', 'not a', 'stride != 1', 'true', 'false'])} {{ {text} }}"
+
+    def flags():
+        return ", ".join(f"{name} = {rng.choice(['true', 'false'])}" for name in "ab")
+
+    inner = [
+        maybe("conv(ratio * input.channels, 1) -> bn -> act"),
+        maybe("early: conv(width, 3)\n mul(early, early -> sigmoid) -> concat(identity, early)"),
+        "conv(width, 3, stride = stride)",
+        maybe("bn") + rng.choice(["", " else { group_norm(2) }"]),
+        maybe("squeeze_excite(4)"),
+        maybe("drop_path(drop)"),
+    ]
+    shortcut = rng.choice(["B", "C", "D", "conv(width, 1, stride = stride)", "B if a else none"])
+    calls = [
+        f"stage s{i}: {rng.randint(1, 3)} x {rng.choice(['one', 'two'])}({rng.choice([8, 8, 16])}, "
+        f"stride = {rng.choice([1, 1, 2])}, ratio = {rng.randint(1, 2)}, {flags()})"
+        for i in range(rng.randint(2, 5))
+    ]
+    body, stages = "\n".join(inner), "\n".join(calls)
+    return f"""
+block one(width, a, b, ratio, drop, stride = 1) {{
+  let act = relu if b else {rng.choice(["relu", "gelu", "identity"])}
+  {maybe("bn")}
+  residual(shortcut = {shortcut}) {{
+    {body}
+  }}
+  {maybe("act")}
+}}
+block two(width, a, b, ratio, drop, stride = 1) {{
+  stage units: ratio x one(width, b, a, 2, drop, stride = stride)
+  {maybe("add(identity, conv(width, 1), units -> tanh)")}
+}}
+network Varied {{
+  input 8x32x32
+  schedule drop = ramp(0.2) {{
+    {stages}
+  }}
+}}
+"""

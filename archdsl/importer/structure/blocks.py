@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from archdsl.importer.structure.bodies import needs_lines, write_body
-from archdsl.importer.structure.forms import LABEL, SHARED, STREAMS, Body, Callee, Node, Wire
+from archdsl.importer.structure.bodies import write_body
+from archdsl.importer.structure.forms import LABEL, SHARED, STREAMS, Body, Callee, Node, Wire, walk
 from archdsl.importer.structure.nesting import Group, is_weights
 from archdsl.importer.structure.parameters import Instance, Parameters
 from archdsl.importer.structure.shortcuts import use_library_shortcuts, wrap_plain_bodies
@@ -18,6 +18,7 @@ from archdsl.importer.structure.statements import statements
 from archdsl.importer.structure.templates import (
     Choice,
     Item,
+    Slot,
     attribute,
     every,
     overlay,
@@ -79,6 +80,8 @@ class Blocks:
             entry = max(tensors, key=lambda w: (type(w.shape) is kind, self._places.get(w, -1)))
         others = [wire for wire in group.inputs if wire not in (entry, *entry.streams)]
         body = write_body(nodes, entry, output, self._plain)
+        for form in walk(body):
+            form.path = f"{form.path}.".removeprefix(f"{group.scope.path}.").rstrip(".")
         return _Call(group, [entry, *others], output, body if self._plain else fold(body))
 
     def _define(self, calls: list[_Call]) -> None:
@@ -98,15 +101,16 @@ class Blocks:
         found = Parameters(items, instances, local)
         labels = [local.take(_input_name(wire, first)) for wire in first.inputs[1:]]
         inner = slots(items)
-        is_unit = any(slot.parts or slot.callee.is_block for slot in inner) or len(inner) > 6
         callee = Callee(name, found.order(), found.defaults, widths=frozenset(found.widths))
-        callee.is_block, callee.takes_labels, callee.is_unit = True, True, is_unit
+        callee.is_block = callee.takes_labels = True
+        callee.is_heavy = any(slot.callee.is_heavy for slot in inner)
+        callee.is_unit = callee.is_heavy and not _is_row(inner)
         required = [each for each in callee.parameters if each not in found.defaults]
         optional = [
             f"{n} = {spelled(found.defaults[n])}" for n in callee.parameters[len(required) :]
         ]
         head = Listed(f"block {name}(", [*required, *labels, *optional], ") {")
-        body = statements(items, found.texts, ["input", *labels], local, first.group.scope.path)
+        body = statements(items, found.texts, ["input", *labels], local)
         opening = wrapped(head, 0) if head.items else f"block {name} {{"
         self.definitions.append([opening, *found.lets, *body, "}"])
         for k, (group, (entry, *others), output, _) in calls.items():
@@ -116,6 +120,13 @@ class Blocks:
             options = {each: values[k] for each, values in found.values.items() if k in values}
             call = Node(callee, inputs, output, group.scope, options)
             self._done[group] = [*before, call, *_unpack(group, output)]
+
+
+def _is_row(inner: list[Slot]) -> bool:
+    """Whether it is one heavy step with a few light ones, as a convolution with its norm is."""
+    return sum(slot.callee.is_heavy for slot in inner) == 1 and not any(
+        "body" in slot.parts or slot.callee.is_unit for slot in inner
+    )
 
 
 def _input_name(wire: Wire, call: _Call) -> str:
@@ -141,7 +152,6 @@ def _unpack(group: Group, whole: Wire) -> list[Node]:
 def _declared(group: Group, nodes: list[Node]) -> list[Node]:
     assert group.declares
     chain = write_body(nodes, next(iter(group.inputs), None), group.outputs[0], plain=True)
-    assert not needs_lines(chain) or _is_straight(nodes)
     return [Node(SHARED, {}, group.declares, group.scope, parts={"chain": chain})]
 
 
@@ -154,9 +164,11 @@ def _by_class(groups: list[Group]) -> Iterator[list[Group]]:
     while groups:
         waiting = set(groups)
         blocked = {g for g in groups if any(item in waiting for item in g.items)}
-        unfinished = set(map(kind, blocked))
+        unfinished = {kind(group) for group in blocked if not _is_container(group)}
         ready = [group for group in groups if group not in blocked]
-        ready = [group for group in ready if kind(group) not in unfinished] or ready
+        smallest = kind(min(ready, key=lambda group: len(group.items)))
+        whole = [group for group in ready if kind(group) not in unfinished]
+        ready = whole or [group for group in ready if kind(group) == smallest]
         classes: dict[Hashable, list[Group]] = {}
         for group in ready:
             classes.setdefault(kind(group), []).append(group)
@@ -188,6 +200,8 @@ def _dissolves(contents: dict[Group, list[Node]]) -> bool:
     holds_stage = any(_numbered_units(nodes) > 1 for nodes in every_body)
     if len(contents) == 1:
         return holds_stage or len(group.outputs) > 1 or (longest <= 4 and _is_straight(first))
+    if any(len(each.outputs) > 1 for each in contents):
+        return False
     merges = (n for nodes in every_body for n in nodes if n.callee.op and "1" in n.inputs)
     return holds_stage and not any(node.output.shape.sides for node in merges)
 

@@ -22,7 +22,6 @@ class Word(NamedTuple):
 Value: TypeAlias = bool | int | float | str | Word | tuple[int | float, ...]
 CLASSES = Word("classes")
 PASS = Word("identity")
-_HEAVY = ("conv", "linear", "capsule")
 
 
 @dataclass(eq=False)
@@ -54,16 +53,14 @@ class Callee:
     """The parameters that count channels."""
     takes_labels: bool = False
     """Whether its further inputs must be labels, as those of a block must."""
-
-    @property
-    def is_heavy(self) -> bool:
-        return self.takes_labels or bool(self.op and self.op.category in _HEAVY)
+    is_heavy: bool = False
+    """Whether it is or holds a weight matrix."""
 
 
 LABEL = Callee("label")
 """Resumes from its `target`, or from the stream of it at `place`."""
 SHARED = Callee("shared")
-USE = Callee("use", takes_labels=True)
+USE = Callee("use", takes_labels=True, is_heavy=True)
 """Runs the shared `weights`."""
 RULE = Callee("rule")
 """A `widen` or a `schedule` around its body."""
@@ -97,7 +94,6 @@ class Form:
 
     @property
     def is_heavy(self) -> bool:
-        """Whether it is or holds a weight matrix, as far as one can tell from outside."""
         inside = any(form.is_heavy for part in self.parts.values() for form in part)
         return inside or self.callee.is_heavy
 

@@ -33,6 +33,7 @@ _ATTENTION, _PROJECTING = (
         _USUAL | {name: Word("") for name in more},
         {"key_heads": "heads"},
         takes_labels=True,
+        is_heavy=True,
     )
     for more in ((), ("project",))
 )
@@ -41,12 +42,14 @@ _WINDOW_ATTENTION = Callee(
     ("heads", "size", "shift", "relative", "dropout"),
     {"shift": 0, "relative": True, "dropout": 0},
     takes_labels=True,
+    is_heavy=True,
 )
 _SQUEEZE_EXCITE = Callee(
     "squeeze_excite",
     ("ratio", "hidden", "activation", "gate"),
     {"ratio": 16, "hidden": 0, "activation": Word("relu"), "gate": Word("sigmoid")},
     takes_labels=True,
+    is_heavy=True,
 )
 
 

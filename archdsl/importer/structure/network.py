@@ -57,7 +57,7 @@ def write_spec(name: str, net: Net, style: Style) -> str:
     heads = ["", *[f"{label}: " for label in labels]]
     inputs = [f"input {a}{spelled_input(b.shape)}" for a, b in zip(heads, net.inputs, strict=True)]
     opening = f"network {title}" + f"(classes = {classes})" * bool(classes) + " {"
-    lines = statements(items, texts, ["input", *labels], names, None)
+    lines = statements(items, texts, ["input", *labels], names, is_network=True)
     network = [opening, *inputs, *defaults, *[""] * bool(defaults), *lines, "}"]
     return "\n\n".join("\n".join(part) for part in (externs, *blocks.definitions, network) if part)
 

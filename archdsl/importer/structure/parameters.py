@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from archdsl.importer.structure import formulas
-from archdsl.importer.structure.forms import CLASSES, STAGE, Value, Wire
+from archdsl.importer.structure.forms import CLASSES, NONE, PASS, STAGE, Value, Wire, Word
 from archdsl.importer.structure.formulas import Known, Test, numbers, unequal
 from archdsl.importer.structure.templates import Choice, Column, Item, attribute, every, slots
 from archdsl.importer.structure.vocabulary import Namer, spelled
 
 _RENAMED = {"index": "place", "number": "amount", "channels": "whole", "activation": "act"}
-_ALWAYS_GIVEN = ("depth", "heads")
+_MOST_NAMED = 3
+_NEUTRAL = {"stride": 1, "groups": 1, "dilation": 1, "index": 0, "drop": 0, "dropout": 0}
 _NO_WIDTHS = ("stride", "kernel", "heads", "dilation", "scale")
 _SPECIAL = ("stride", "index", "dropout", "classes")
 """Names that a parameter may have, though nothing else may."""
@@ -47,7 +48,12 @@ class Parameters:
         columns = [c for slot in slots(items) for row in slot.columns.values() for c in row]
         widths = sorted(filter(_is_width, columns), key=self._precedence)
         others = sorted([c for c in columns if not _is_width(c)], key=lambda c: -len(c.values))
-        for column in widths:
+        varying = {tuple(c.values.items()) for c in widths if len(set(c.values.values())) > 2}
+        self._is_table = len(varying) > _MOST_NAMED and not any(
+            self._share_of_output(column.values) for column in widths if len(column.values) > 1
+        )
+        """Whether the widths are like the columns of a table, none of them the main one."""
+        for column in filter(_is_width, columns) if self._is_table else widths:
             self.texts[column] = self._width(column)
         for column in others:
             self.texts[column] = self._other(column)
@@ -56,7 +62,7 @@ class Parameters:
             if isinstance(item, Choice):
                 self.texts[item] = self._condition(item)
         self._name_repeats()
-        self._settle_defaults()
+        self._settle_defaults(sum(slot.callee.is_heavy for slot in slots(items)) == 1)
 
     def order(self) -> tuple[str, ...]:
         """Those without a default come first, and `width` before all."""
@@ -103,7 +109,11 @@ class Parameters:
         if len(distinct) == 1 and CLASSES not in distinct:
             return spelled(*distinct)
         is_main = bool(self._share_of_output(values)) and "width" not in self.values
-        if whole and not is_main and (ratio := formulas.steadier_ratio(whole, self._widths)):
+        if (
+            whole
+            and not (is_main or self._is_table)
+            and (ratio := formulas.steadier_ratio(whole, self._widths))
+        ):
             name = self._new("ratio", ratio.values, column.hint)
             self._others.append(Known(name, ratio.values))
             inner = self._names.take("hidden" if "hidden" not in self._names else "inner")
@@ -115,9 +125,11 @@ class Parameters:
             wanted = "squeezed"
         elif distinct == {CLASSES}:
             wanted = "classes"
+        elif self._is_table:
+            wanted = f"{column.hint}_width".lstrip("_")
         elif is_main or (wanted == "hidden" and not self.widths):
             wanted = "width"
-        name = self._new(wanted, values, column.hint)
+        name = self._new(wanted, values, "" if self._is_table else column.hint)
         self.widths.add(name)
         self._widths.append(Known(name, values))
         return name
@@ -185,9 +197,7 @@ class Parameters:
                     unequal(Known(name, values), Known("0", dict.fromkeys(values, 0)))
                 )
                 return f"{name} != 0"
-        first = next(iter(slots(choice.then)), None)
-        wanted = (attribute(first.form.path) or first.callee.name) if first else "skip"
-        name = self._new(f"has_{wanted.lower()}", choice.holds)
+        name = self._new(f"has_{_subject(choice)}", choice.holds)
         self._tests.append(_flag(name, choice.holds))
         return name
 
@@ -207,25 +217,30 @@ class Parameters:
                 self.lets.append(f"let {names[text]} = {text}")
         self.texts = {user: names.get(text, text) for user, text in self.texts.items()}
 
-    def _settle_defaults(self) -> None:
+    def _settle_defaults(self, is_row: bool) -> None:
         for name, values in self.values.items():
-            usual, times = Counter([v if v != CLASSES else 1 for v in values.values()]).most_common(
-                1
-            )[0]
-            if name in ("stride", "index"):
-                self.defaults[name] = int(name == "stride")
-            elif name in ("drop", "dropout"):
-                self.defaults[name] = 0
-            elif (
-                len(values) < len(self._instances)
-                or type(usual) is bool
-                or (
-                    name not in self.widths
-                    and name not in _ALWAYS_GIVEN
-                    and 2 * times > len(values)
-                )
-            ):
+            tally = Counter([value for value in values.values() if value not in (CLASSES, PASS)])
+            usual, times = tally.most_common(1)[0] if tally else (1, 0)
+            is_given = (
+                name in self.widths or name in ("depth", "heads") or (name == "kernel" and is_row)
+            )
+            if name in _NEUTRAL:
+                self.defaults[name] = _NEUTRAL[name]
+            elif len(values) < len(self._instances) or isinstance(usual, bool | Word):
                 self.defaults.setdefault(name, usual)
+            elif not is_given and 2 * times > len(values):
+                self.defaults.setdefault(name, usual)
+
+
+def _subject(choice: Choice) -> str:
+    """A word for what is there if the choice holds."""
+    steps = sorted(slots(choice.then), key=lambda slot: not slot.callee.is_heavy)
+    if not steps or any(slot.callee is NONE for slot in slots(choice.otherwise)):
+        return "skip"
+    path, callee = steps[0].form.path, steps[0].callee
+    if path.rpartition(".")[2].isdigit() and not callee.op:
+        return callee.name.lower()
+    return (attribute(path.partition(".")[0]) or attribute(path) or callee.name).lower()
 
 
 def _flag(name: str, values: Mapping[int, Value]) -> Test:

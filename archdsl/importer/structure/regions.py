@@ -39,6 +39,12 @@ def _weight(nodes: list[Node]) -> int:
     return sum(2 * bool(n.parts or n.callee.is_unit) or n.callee.is_heavy for n in nodes)
 
 
+def _is_arithmetic(nodes: list[Node]) -> bool:
+    """Whether they only compute a term of some formula."""
+    kinds = ("arithmetic", "merge", "shape", "activation")
+    return all(node.op and node.op.category in kinds for node in nodes)
+
+
 class _Finder:
     def __init__(self, nodes: list[Node], results: Iterable[Wire], write: Writer) -> None:
         self.makers = {node.output: node for node in nodes}
@@ -52,7 +58,7 @@ class _Finder:
             if _weight(chain) > 1 or not (chain or fork.stride == end.stride):
                 continue
             body = self._between(fork, end)
-            if body and (not chain or _weight(body) > _weight(chain)):
+            if not _is_arithmetic(body) and (not chain or _weight(body) > _weight(chain)):
                 merge.inputs = {"0": end, "1": skip}
                 parts = {"body": (body, end), "shortcut": (chain, skip)}
                 self._collapse(RESIDUAL, merge, fork, parts)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
-from archdsl.importer.structure.forms import LABEL, OUTPUT, RULE, SHARED, STAGE, STREAMS
-from archdsl.importer.structure.steps import Steps, fits
+from archdsl.importer.structure.forms import LABEL, OUTPUT, RULE, SHARED, STAGE, STREAMS, USE
+from archdsl.importer.structure.steps import ARROW, Steps, fits
 from archdsl.importer.structure.templates import Choice, Column, Item, Slot, attribute, slots
 from archdsl.importer.structure.vocabulary import Namer, spelled
 from archdsl.importer.structure.wrapping import WIDTH, Row, Text, flat, wrapped
@@ -31,7 +31,7 @@ _NOUNS = {
     "activation": "active",
 }
 """A label for the result of a layer, or of a category, that has no attribute name."""
-_MOST_IN_A_STEM = 4
+_MOST_IN_A_STEM = 3
 
 
 def statements(
@@ -39,13 +39,11 @@ def statements(
     texts: Mapping[Column | Choice, str],
     inputs: list[str],
     names: Namer,
-    home: str | None,
+    is_network: bool = False,
 ) -> list[str]:
-    """`home` is the path of the block's first instance, and None for the network."""
-    draft = _Lines(Steps(texts, inputs), Namer(names), home, Counter())
-    draft.lines(items, 2, home is None)
-    final = _Lines(Steps(texts, inputs), Namer(names), home, draft.wanted)
-    return final.lines(items, 2, home is None)
+    draft = _Lines(Steps(texts, inputs), Namer(names), Counter())
+    draft.lines(items, 2, is_network)
+    return _Lines(Steps(texts, inputs), Namer(names), draft.wanted).lines(items, 2, is_network)
 
 
 def _is_heavy(item: Item) -> bool:
@@ -89,73 +87,40 @@ def _phrases(run: list[Item]) -> list[list[Item]]:
 class _Lines:
     """It runs twice, because a label is numbered only if its name is `repeated`."""
 
-    def __init__(
-        self, steps: Steps, names: Namer, home: str | None, repeated: Counter[str]
-    ) -> None:
+    def __init__(self, steps: Steps, names: Namer, repeated: Counter[str]) -> None:
         self.wanted = Counter[str]()
-        self._steps, self._names, self._home, self._repeated = steps, names, home, repeated
+        self._steps, self._names, self._repeated = steps, names, repeated
 
     def lines(self, items: list[Item], indent: int, at_top: bool = False) -> list[str]:
-        """At the top of the network, every line with weights has a label."""
-        lines: list[str] = []
-        run: list[Item] = []
-        units = [place for place, item in enumerate(items) if _is_unit(item)] or [0, len(items)]
-        whole = self._home is None and at_top and indent == 2
-
-        def flush(stop: int) -> None:
-            end = (
-                "stem"
-                if stop <= units[0] and not lines
-                else "head"
-                if stop - len(run) > units[-1] and stop == len(items)
-                else ""
-            )
-            lines.extend(self._run(run, indent, at_top, end if whole else ""))
-            run.clear()
-
-        for place, item in enumerate(items):
-            is_own = at_top and _is_unit(item)
-            if _stands_alone(item):
-                lead = run[:] if len(run) == 1 and _takes_lead(run[0], item) else []
-                del run[: len(lead)]
-                flush(place)
-                lines += self._statement(item, lead, indent, at_top)
+        """`at_top` of the network, every line with weights has a label, as a row of its table."""
+        runs, lines = _runs(items, at_top), list[str]()
+        ends = _ends(runs) if at_top and indent == 2 else {}
+        for place, run in enumerate(runs):
+            if _stands_alone(run[-1]):
+                lines += self._statement(run[-1], run[:-1], indent, at_top)
                 continue
-            if (isinstance(item, Slot) and item.callee is LABEL) or (is_own and not _resumes(run)):
-                flush(place)
-            run.append(item)
-            if is_own or (isinstance(item, Slot) and item.is_labelled):
-                flush(place + 1)
-        flush(len(items))
-        return lines
-
-    def _run(self, run: list[Item], indent: int, at_top: bool, end: str) -> list[str]:
-        if not run:
-            return []
-        phrases = _phrases(run)
-        if at_top:
-            is_one = bool(end) and len(phrases) <= _MOST_IN_A_STEM
-            end *= is_one
-        else:
             norms = sum(_category(item) == "norm" for item in run)
-            is_one = norms < 2 and fits(self._steps.chain(run), WIDTH - 12 - indent)
-        lines = []
-        for phrase in [run] if is_one else phrases:
-            last, text = phrase[-1], self._steps.chain(phrase)
-            is_named = at_top and (bool(end) or any(map(_is_heavy, phrase)))
-            if isinstance(last, Slot) and (last.is_labelled or is_named):
-                text = Row([f"{self._label(last, phrase, end)}: ", text])
-            lines += _line(text, indent)
+            is_short = norms < 2 and fits(self._steps.chain(run), WIDTH - 12 - indent)
+            for phrase in [run] if place in ends or (is_short and not at_top) else _phrases(run):
+                last, texts = phrase[-1], self._steps.steps(phrase)
+                is_row = place in ends or (at_top and any(map(_is_heavy, phrase)))
+                label = ""
+                if isinstance(last, Slot) and (last.is_labelled or is_row):
+                    label = f"{self._label(last, phrase, ends.get(place, ''))}: "
+                *before, final = [texts] if is_row else _split(texts, WIDTH - indent - len(label))
+                for some in before:
+                    lines += _line(Row(some, ARROW), indent)
+                lines += _line(Row([label, Row(final, ARROW)]), indent)
         return lines
 
     def _label(self, slot: Slot, phrase: list[Item], wanted: str = "") -> str:
         steps = [
-            item for item in phrase[::-1] if isinstance(item, Slot) and item.callee is not LABEL
+            item
+            for item in phrase[::-1]
+            if isinstance(item, Slot) and item.callee not in (LABEL, USE)
         ]
         steps.sort(key=lambda step: not _is_heavy(step))
-        skipped = self._home.count(".") + 1 if self._home else 0
-        paths = [".".join(step.form.path.split(".")[skipped:]) for step in steps]
-        found = [attribute(slot.form.gives.name), wanted, *map(attribute, paths)]
+        found = [attribute(slot.form.gives.name), wanted, *[attribute(s.form.path) for s in steps]]
         noun = _NOUNS.get(slot.callee.name) or _NOUNS.get(slot.form.category, "result")
         if slot.callee is STAGE or slot.callee.is_block:
             noun = "blocks" if slot.callee is STAGE else "unit"
@@ -210,18 +175,59 @@ class _Lines:
         return [*above, f"{last} {{", *inner, " " * indent + "}"]
 
 
-def _resumes(run: list[Item]) -> bool:
-    """Whether it only says what the next step runs on."""
-    return len(run) == 1 and isinstance(run[0], Slot) and run[0].callee in (LABEL, STREAMS)
+def _resumes(item: Item) -> bool:
+    return isinstance(item, Slot) and item.callee is LABEL
 
 
-def _takes_lead(before: Item, item: Item) -> bool:
-    is_plain = isinstance(item, Slot) and "body" in item.parts and item.callee is not RULE
-    return is_plain and isinstance(before, Slot) and before.callee is LABEL
+def _runs(items: list[Item], at_top: bool) -> list[list[Item]]:
+    """The stretches that could each be one line."""
+    runs: list[list[Item]] = []
+    is_open = False
+    for item in items:
+        is_own, joins = _stands_alone(item) or (at_top and _is_unit(item)), is_open
+        if joins and _stands_alone(item):
+            has_braces = isinstance(item, Slot) and "body" in item.parts and item.callee is not RULE
+            joins = has_braces and len(runs[-1]) == 1 and _resumes(runs[-1][0])
+        elif joins and is_own:
+            joins = len(runs[-1]) < 3 and not any(map(_is_heavy, runs[-1]))
+        if joins and not _resumes(item):
+            runs[-1].append(item)
+        else:
+            runs.append([item])
+        is_open = not is_own and not (isinstance(item, Slot) and item.is_labelled)
+    return runs
+
+
+def _ends(runs: list[list[Item]]) -> dict[int, str]:
+    """The places of the stem and the head, where short runs stand around the network's units."""
+    places = [
+        k
+        for k, (s, *_) in enumerate(runs)
+        if isinstance(s, Choice) or s.callee not in (SHARED, OUTPUT)
+    ]
+    ends = {places[0]: "stem", places[-1]: "head"} if len(places) > 1 else {}
+    return {
+        place: name
+        for place, name in ends.items()
+        if not any(_is_unit(item) or _stands_alone(item) for item in runs[place])
+        and 0 < sum(map(_is_heavy, runs[place])) <= _MOST_IN_A_STEM
+    }
+
+
+def _split(texts: list[Text], room: int) -> list[list[Text]]:
+    """A long chain as several statements."""
+    parts = [texts[:1]]
+    for text in texts[1:]:
+        is_lead = len(parts[-1]) == 1 and fits(parts[-1][0], 20) and not fits(text, room)
+        if is_lead or fits(Row([*parts[-1], text], ARROW), room - 2):
+            parts[-1].append(text)
+        else:
+            parts.append([text])
+    return parts
 
 
 def _line(text: Text, indent: int) -> list[str]:
     written = wrapped(text, indent)
     if written.startswith("input["):  # This would declare an input.
-        written = "identity -> " + written
+        written = "(" + written.replace("]", "])", 1)
     return (" " * indent + written).split("\n")

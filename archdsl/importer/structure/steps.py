@@ -11,7 +11,7 @@ from archdsl.importer.structure.templates import Choice, Column, Item, Slot
 from archdsl.importer.structure.vocabulary import spelled
 from archdsl.importer.structure.wrapping import Listed, Row, Text, flat
 
-_ARROW = " -> "
+ARROW = " -> "
 
 
 class Steps:
@@ -22,8 +22,16 @@ class Steps:
         self.labels: dict[Slot | int | None, str] = dict(enumerate(inputs))
 
     def chain(self, items: list[Item]) -> Text:
-        alone = len(items) == 1
-        return Row([self._step(item, alone) for item in items], _ARROW) if items else "identity"
+        steps = self.steps(items)
+        return Row(steps, ARROW) if steps else "identity"
+
+    def steps(self, items: list[Item]) -> list[Text]:
+        """A label that only stands for the next step's `identity` takes that place."""
+        texts = [self._step(item, len(items) == 1) for item in items]
+        first, second, *_ = *items, None, None
+        if _is_label(first) and isinstance(second, Slot) and _names_its_input(second):
+            texts[:2] = [self._step(second, False, texts[0])]
+        return texts
 
     def opening(self, slot: Slot) -> Text:
         """What stands before the braces of a step with a body."""
@@ -39,7 +47,7 @@ class Steps:
         )
         return self.chain(items) if is_tight or not items else Row(["(", self.chain(items), ")"])
 
-    def _step(self, item: Item, alone: bool) -> Text:
+    def _step(self, item: Item, alone: bool, running: Text = "identity") -> Text:
         if isinstance(item, Choice):
             test = f" if {self.texts[item]} else "
             text = Row([self._operand(item.then), test, self._operand(item.otherwise)])
@@ -53,30 +61,32 @@ class Steps:
         if "body" in item.parts:
             return Row([self.opening(item), " { ", self.chain(item.parts["body"]), " }"])
         if callee is STREAMS:
-            return Listed("[", [*map(self.chain, item.parts.values())], "]")
+            return Listed("[", [self.chain(p) if p else running for p in item.parts.values()], "]")
         if callee.template:
-            return self._operator(item)
+            return self._operator(item, running)
         given: list[Text] = []
         labels: list[Text] = []
         for name, part in item.parts.items():
             if name.isdigit() or (callee.op and name in callee.op.operands):
-                given.append(self.chain(part))
+                given.append(self.chain(part) if part else running)
             else:
                 labels.append(Row([f"{name} = ", self.chain(part)]))
         return _call(callee.name, given + self._options(item) + labels)
 
-    def _operator(self, slot: Slot) -> Text:
+    def _operator(self, slot: Slot, running: Text) -> Text:
         write = self._operand if _is_infix(slot.callee) else self.chain
-        operands = [write(part) for part in slot.parts.values()]
+        operands = [write(part) if part else running for part in slot.parts.values()]
         for (column,) in slot.columns.values():
             text = self.texts[column]
             is_loose = _is_infix(slot.callee) and (" " in text or text[0] == "-")
             operands.append(f"({text})" if is_loose else text)
-        pieces = zip_longest(slot.callee.template.split("{}"), operands, fillvalue="")
+        template = slot.callee.template.replace("identity", flat(running))
+        pieces = zip_longest(template.split("{}"), operands, fillvalue="")
         return Row([*chain.from_iterable(pieces)])
 
     def _options(self, slot: Slot) -> list[Text]:
-        callee, given, by_position = slot.callee, list[Text](), True
+        callee, given = slot.callee, list[Text]()
+        by_position = "0" not in slot.parts or callee.name == "einsum"
         texts = {name: self._value(columns) for name, columns in slot.columns.items()}
         for name in callee.parameters:
             text, usual = texts.get(name), texts.get(callee.follows.get(name, ""))
@@ -99,6 +109,17 @@ class Steps:
         if len(texts) == 1:
             return texts[0]
         return "x".join(texts) if all(map(str.isdigit, texts)) else f"[{', '.join(texts)}]"
+
+
+def _is_label(item: Item | None) -> bool:
+    return isinstance(item, Slot) and item.callee is LABEL
+
+
+def _names_its_input(slot: Slot) -> bool:
+    """Whether it is a merge or an operator in which only `identity` is the running tensor."""
+    starts = [part[0] for part in slot.parts.values() if part]
+    is_apart = all(isinstance(s, Slot) and _is_label(s) for s in starts)
+    return is_apart and ("0" in slot.parts or "identity" in slot.callee.template)
 
 
 def _is_infix(callee: Callee) -> bool:

@@ -157,6 +157,7 @@ class Vocabulary:
                 {name: option.follows for name, option in known.items() if option.follows},
                 kind,
                 _OPERATORS.get(kind.name, ""),
+                is_heavy=kind.category in ("conv", "linear", "capsule") or kind.name == "embedding",
             )
         return self._callees[kind, parameters]
 
