@@ -31,6 +31,8 @@ from archdsl.ir.shapes import Shape
 
 _MOST_PORTS = 6
 _MOST_CHOICES = 4
+_MOST_INLINE = 2
+"""Steps of a choice that stands inside a call."""
 _MOST_TRIED = 12
 """Blocks that a new variant is tried against, and variants in one block."""
 
@@ -56,11 +58,15 @@ class Blocks:
         """The root's nodes, once all inside it is defined."""
         for groups in _by_class([*root.groups()][:-1]):
             contents = {group: self._contents(group) for group in groups}
-            if not _dissolves(contents):
-                self._define([self._call(group, nodes) for group, nodes in contents.items()])
-                contents = {group: self._done[group] for group in groups}
-            for group, nodes in contents.items():
-                self._done[group] = _declared(group, nodes) if group.declares else nodes
+            self._done |= contents
+            kept = {
+                g: nodes for g, nodes in contents.items() if len(g.outputs) == 1 or len(nodes) > 4
+            }
+            if kept and not _dissolves(kept):
+                self._define([self._call(group, nodes) for group, nodes in kept.items()])
+            for group in groups:
+                if group.declares:
+                    self._done[group] = _declared(group, self._done[group])
         return self._contents(root)
 
     def _contents(self, group: Group) -> list[Node]:
@@ -76,8 +82,17 @@ class Blocks:
             entry = _pack(group, tensors).output
             nodes = [*_unpack(group, entry), *nodes]
         elif tensors:
-            kind = type(output.shape)
-            entry = max(tensors, key=lambda w: (type(w.shape) is kind, self._places.get(w, -1)))
+            kind, places = type(output.shape), self._places
+            read = {
+                w
+                for n in nodes
+                if n.callee.name != "add"
+                for p, w in n.inputs.items()
+                if p != "like"
+            }
+            entry = max(
+                tensors, key=lambda w: (w in read, type(w.shape) is kind, places.get(w, -1))
+            )
         others = [wire for wire in group.inputs if wire not in (entry, *entry.streams)]
         body = write_body(nodes, entry, output, self._plain)
         for form in walk(body):
@@ -91,7 +106,8 @@ class Blocks:
             wrap_plain_bodies(bodies)
             stage_lone_calls(bodies)
         for members in _clusters(calls, self._plain):
-            self._define_one({k: calls[k] for k in sorted(members)})
+            if any(len(self._done[calls[k].group]) > 1 for k in members):
+                self._define_one({k: calls[k] for k in sorted(members)})
 
     def _define_one(self, calls: dict[int, _Call]) -> None:
         items, first = _overlay(calls), next(iter(calls.values()))
@@ -189,7 +205,8 @@ def _dissolves(contents: dict[Group, list[Node]]) -> bool:
     if group.declares:
         return all(map(_is_straight, every_body)) and (longest <= 3 or _is_container(group))
     ports = max(max(len(each.inputs), len(each.outputs)) for each in contents)
-    if _is_container(group) or ports > _MOST_PORTS or longest == 1:
+    busiest = max(sum(not _only_moves(node) for node in nodes) for nodes in every_body)
+    if _is_container(group) or ports > _MOST_PORTS or (busiest <= 1 and longest <= 3):
         return True
     if longest == 2 and not any(
         len(b) == 2 and b[0].callee.is_block and b[1].callee.is_block for b in every_body
@@ -197,13 +214,19 @@ def _dissolves(contents: dict[Group, list[Node]]) -> bool:
         return True
     if longest <= 4 and all(_ends_a_residual(*item) for item in contents.items()):
         return True
+    if longest <= 4 and len({len(each.inputs) for each in contents}) > 1:
+        return True
     holds_stage = any(_numbered_units(nodes) > 1 for nodes in every_body)
     if len(contents) == 1:
         return holds_stage or len(group.outputs) > 1 or (longest <= 4 and _is_straight(first))
     if any(len(each.outputs) > 1 for each in contents):
-        return False
+        return holds_stage and not any(node.op for nodes in every_body for node in nodes)
     merges = (n for nodes in every_body for n in nodes if n.callee.op and "1" in n.inputs)
     return holds_stage and not any(node.output.shape.sides for node in merges)
+
+
+def _only_moves(node: Node) -> bool:
+    return node.op is not None and node.op.category == "shape"
 
 
 def _is_container(group: Group) -> bool:
@@ -252,9 +275,14 @@ def _are_close(calls: dict[int, _Call]) -> bool:
     choices = [item for item in every(items) if isinstance(item, Choice)]
     conditions = {frozenset([k for k, holds in c.holds.items() if holds]) for c in choices}
     found = slots(items)
-    common = sum(len(slot.forms) == len(calls) for slot in found)
+    common = [slot for slot in found if len(slot.forms) == len(calls)]
+    lightest = min(sum(slot.callee.is_heavy for slot in found if k in slot.forms) for k in calls)
+    branches = [p for s in found for n, p in s.parts.items() if n not in ("body", "shortcut")]
+    inline = [item for part in branches for item in every(part) if isinstance(item, Choice)]
     return (
-        len(conditions) <= _MOST_CHOICES
-        and len(choices) <= 2 + common // 2
-        and 3 * common >= len(found) - 3
+        all(len(slots([choice])) <= _MOST_INLINE for choice in inline)
+        and len(conditions) <= _MOST_CHOICES
+        and len(choices) <= 2 + len(common) // 2
+        and 3 * len(common) >= len(found) - 3
+        and 2 * sum(slot.callee.is_heavy for slot in common) >= lightest
     )

@@ -19,10 +19,10 @@ from archdsl.importer.structure.forms import (
 )
 from archdsl.importer.structure.regions import with_regions
 
-_LONGEST_ASIDE = 4
-"""Steps in a branch that starts from a label. A longer one gets a line of its own."""
-
-
+_ROOM = {"concat": 12, "add": 9, "mul": 7}
+_LEAST_ROOM = 5
+"""For other merges, and for a branch that starts from a label. A longer branch gets a line."""
+_WORDY = frozenset({"pattern", "table"})
 _DEEPEST = 2
 """Merges inside one another in one chain."""
 
@@ -76,6 +76,12 @@ def needs_lines(body: Body) -> bool:
     )
 
 
+def _length(body: Body) -> int:
+    """In plain steps. A pattern or a table is as long as two more."""
+    forms = [form for form in walk(body) if form.callee is not LABEL]
+    return len(forms) + 2 * sum(not _WORDY.isdisjoint(form.options) for form in forms)
+
+
 def _depth(body: Body) -> int:
     parts = [part for form in body for part in form.parts.values()]
     return max([1 + _depth(p) for p in parts if any(f.callee is not LABEL for f in p)], default=0)
@@ -124,12 +130,13 @@ class _Weaver:
             parts = {port: [_label(wire)] for port, wire in ports.items()}
             self._extend(base, _form(node, base, parts))
             return
-        strands = {port: self._branch(wire) for port, wire in ports.items()}
+        room = _ROOM.get(node.callee.name, _LEAST_ROOM)
+        strands = {port: self._branch(wire, room) for port, wire in ports.items()}
         if not base:
             base = self._base(ports, strands)
         parts = {}
         for port, (source, forms) in strands.items():
-            if source and source is not base and len([*walk(forms)]) > _LONGEST_ASIDE:
+            if source and source is not base and _length(forms) >= _LEAST_ROOM:
                 source, forms = ports[port], []
             if forms:
                 del self.lines[ports[port]]
@@ -139,16 +146,18 @@ class _Weaver:
             self._reads[base] -= uses - 1
         self._extend(base, _form(node, base, parts))
 
-    def _branch(self, wire: Wire) -> _Strand:
+    def _branch(self, wire: Wire, room: int) -> _Strand:
         strand = self.lines.get(wire)
         if not strand or self._reads[wire] > 1 or (strand.source and strand.source.streams):
             return _Strand(wire, [])
-        if not needs_lines(strand.forms) and _depth(strand.forms) < _DEEPEST:
+        forms = strand.forms
+        is_short = len(forms) <= room and _length(forms) <= room and _depth(forms) < _DEEPEST
+        if is_short and not needs_lines(forms) and not any("body" in f.parts for f in forms):
             return strand
         return _Strand(wire, [])
 
     def _base(self, ports: dict[str, Wire], strands: dict[str, _Strand]) -> Wire | None:
-        """What a merge runs on: the source of most of its branches, or else its latest branch."""
+        """What a merge runs on: the source of most of its branches, or else its main branch."""
         counts = Counter([strand.source for strand in strands.values() if strand.source])
         if not counts:
             return None
@@ -156,7 +165,14 @@ class _Weaver:
         if counts[base] > 1:
             return base
         rooted = [port for port, strand in strands.items() if strand.source]
-        port = max(rooted, key=lambda port: self._places.get(ports[port], -1))
+        lines = {port: self.lines.get(ports[port]) for port in rooted}
+        weights = {
+            port: sum(form.is_heavy for form in line.forms[-_LEAST_ROOM:])
+            if line and self._reads[ports[port]] == 1
+            else -1
+            for port, line in lines.items()
+        }
+        port = max(rooted, key=lambda port: (weights[port], self._places.get(ports[port], -1)))
         strands[port] = _Strand(ports[port], [])
         return ports[port]
 

@@ -64,6 +64,8 @@ USE = Callee("use", takes_labels=True, is_heavy=True)
 """Runs the shared `weights`."""
 RULE = Callee("rule")
 """A `widen` or a `schedule` around its body."""
+LOOP = Callee("loop")
+"""A `for`. Its `opening` is all that stands before its body, as that of a rule is."""
 OUTPUT = Callee("output", takes_labels=True)
 NONE = Callee("none")
 STAGE = Callee("stage", ("count",))

@@ -52,6 +52,7 @@ def nest(nodes: list[Node], results: Iterable[Wire], root: Scope, flat: bool) ->
         stack[-1].items.append(node)
     reads = read_counts(nodes, results)
     _find_ports(tree, reads)
+    _move_strays(tree, reads)
     if any(node.tie for node in nodes):
         _Sharing(tree, reads).declare(tree)
         _find_ports(tree, reads)
@@ -77,6 +78,46 @@ def _find_ports(group: Group, total: Counter[Wire]) -> tuple[Counter[Wire], Coun
         reads.pop(wire, None)
     group.inputs = [*reads]
     return reads, inner
+
+
+def _move_strays(parent: Group, total: Counter[Wire]) -> None:
+    """Moves out of each module the steps without weights that would give it further outputs.
+
+    A step that is needed twice is listed only once, in the module that needed it first.
+    """
+    items: list[Node | Group] = []
+    for group in parent.items:
+        if isinstance(group, Node):
+            items.append(group)
+            continue
+        _move_strays(group, total)
+        before, after = _strays(group) if len(group.outputs) > 1 else ([], [])
+        if before or after:
+            moved = {*before, *after}
+            group.items = [item for item in group.items if item not in moved]
+            _find_ports(group, total)
+        items += [*before, group, *after]
+    parent.items = items
+
+
+def _strays(group: Group) -> tuple[list[Node], list[Node]]:
+    """The steps that can go before it, as they read only its inputs, and those that can go after."""
+    light = [n for n in group.items if isinstance(n, Node) and n.step and not n.step.weights]
+    light = [node for node in light if node.op and node.op.category not in ("dropout", "opaque")]
+    known, wanted, early = set(group.inputs), set(group.outputs), list[Node]()
+    for node in light:
+        if known.issuperset(node.inputs.values()):
+            known.add(node.output)
+    for node in reversed(light) if wanted - known else ():
+        if node.output in known and node.output in wanted:
+            wanted.update(node.inputs.values())
+            early.insert(0, node)
+    read = {
+        w for i in group.items for w in (i.inputs if isinstance(i, Group) else i.inputs.values())
+    }
+    given = set(group.outputs) - known
+    ends = [node for node in light if node.inputs and node.output in given - read]
+    return early, [node for node in ends if given.issuperset(node.inputs.values())]
 
 
 class _Sharing:

@@ -10,8 +10,9 @@ from archdsl.capture import Scope
 from archdsl.importer.structure.blocks import Blocks
 from archdsl.importer.structure.bodies import write_body
 from archdsl.importer.structure.externs import declare_externs
-from archdsl.importer.structure.forms import IDENTITY, OUTPUT, Node, Wire, lineage
+from archdsl.importer.structure.forms import IDENTITY, OUTPUT, Node, Wire, lineage, walk
 from archdsl.importer.structure.idioms import with_library_blocks
+from archdsl.importer.structure.loops import with_loops
 from archdsl.importer.structure.nesting import nest
 from archdsl.importer.structure.shortcuts import use_library_shortcuts
 from archdsl.importer.structure.stages import fold
@@ -49,6 +50,7 @@ def write_spec(name: str, net: Net, style: Style) -> str:
     if not plain:
         use_library_shortcuts([body], together=False)
         body = fold(body, rules=True)
+        body = with_loops(body, names, {form.target for form in walk(body)})
     items = overlay({0: body}, {0: net.inputs})
     assert items is not None
     columns = [column for slot in slots(items) for row in slot.columns.values() for column in row]

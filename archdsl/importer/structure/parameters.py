@@ -121,6 +121,8 @@ class Parameters:
             self._widths.append(Known(inner, values))
             return inner
         wanted = "hidden" if column.option in ("width", "features", "shape") else column.option
+        if wanted in ("start", "stop"):
+            wanted = "part"
         if column.callee.name == "squeeze_excite":
             wanted = "squeezed"
         elif distinct == {CLASSES}:
@@ -154,10 +156,12 @@ class Parameters:
             size = self._other(Column(option, odd, column.callee, column.hint))
             return f"{size} * (index % 2)"
         wanted = _RENAMED.get(option, option)
-        if option == "p":
+        if option == "p" and column.callee.name != "rearrange":
             wanted = "drop" if column.callee.name == "drop_path" else "dropout"
         elif option == "count" and column.callee is STAGE:
             wanted = "depth"
+        if wanted == "stride" and wanted not in self.values:
+            values = dict.fromkeys(self._instances, 1) | values
         name = self._new(wanted, values, column.hint)
         self._others.append(Known(name, values))
         return name
@@ -180,13 +184,20 @@ class Parameters:
             self.texts[column]: Known(self.texts[column], column.values) for column in widths[::-1]
         }
         varying = [known for known in distinct.values() if len(set(known.values.values())) > 1]
-        varying.sort(key=lambda known: self._share_of_output(known.values) != 1)
+        varying = [
+            known for known in varying if len(known.values) == len(self._instances)
+        ] or varying
+        varying.sort(key=lambda known: self._share_of_output(known.values) or 99)
+        if varying and (share := self._share_of_output(varying[0].values)) > 1:
+            varying.insert(0, Known(f"{share} * {varying[0].text}", self._out))
         changed = [unequal(known, entry) for entry in self._entering[:1] for known in varying[:4]]
         self._tests += changed
         self._tests[:0] = [formulas.either(a, b) for a in strided for b in changed[:1]]
 
     def _condition(self, choice: Choice) -> str:
-        if text := formulas.condition(choice.holds, self._tests):
+        is_gate = [slot.callee.name for slot in slots(choice.then)] == ["squeeze_excite"]
+        tests = [test for test in self._tests if not (is_gate and "=" in test.text)]
+        if text := formulas.condition(choice.holds, tests):
             return text
         chosen = {k for k, holds in choice.holds.items() if holds}
         for name, values in self.values.items():
@@ -202,18 +213,19 @@ class Parameters:
         return name
 
     def _name_repeats(self) -> None:
-        """A long expression that stands several times gets a `let`."""
-        counts = Counter(self.texts.values())
-        names: dict[str, str] = {}
+        """A long expression gets a `let` if it stands several times, or beside a long step."""
+        counts, names = Counter(self.texts.values()), dict[str, str]()
         for user, text in self.texts.items():
-            is_named = isinstance(user, Choice) or _is_width(user)
-            if (
-                is_named
-                and text not in names
-                and " " in text
-                and (counts[text] - 1) * len(text) > 30
-            ):
-                names[text] = self._names.take("holds" if isinstance(user, Choice) else "inner")
+            times = counts[text] - 1
+            if isinstance(user, Choice):
+                times += any(slot.callee.is_heavy for slot in slots(user.then))
+                wanted = "reshapes" if " or " in text else "keeps_shape" if " and " in text else ""
+            elif user.option in ("heads", "g"):
+                wanted = "heads"
+            else:
+                wanted = "half" if text.endswith("// 2") else "inner" * _is_width(user)
+            if wanted and text not in names and " " in text and times * len(text) > 30:
+                names[text] = self._names.take(wanted)
                 self.lets.append(f"let {names[text]} = {text}")
         self.texts = {user: names.get(text, text) for user, text in self.texts.items()}
 

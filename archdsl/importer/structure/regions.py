@@ -45,6 +45,10 @@ def _is_arithmetic(nodes: list[Node]) -> bool:
     return all(node.op and node.op.category in kinds for node in nodes)
 
 
+def _only_pools(nodes: list[Node]) -> bool:
+    return all(node.op and node.op.category == "pool" for node in nodes)
+
+
 class _Finder:
     def __init__(self, nodes: list[Node], results: Iterable[Wire], write: Writer) -> None:
         self.makers = {node.output: node for node in nodes}
@@ -55,10 +59,17 @@ class _Finder:
         a, b = merge.inputs.values()
         options = [(end, skip, *self._shortcut(skip)) for end, skip in ((a, b), (b, a))]
         for end, skip, fork, chain in sorted(options, key=lambda o: (_weight(o[3]), len(o[3]))):
-            if _weight(chain) > 1 or not (chain or fork.stride == end.stride):
+            if (
+                _weight(chain) > 2
+                or any(node.parts for node in chain)
+                or not (chain or fork.stride == end.stride)
+            ):
                 continue
             body = self._between(fork, end)
-            if not _is_arithmetic(body) and (not chain or _weight(body) > _weight(chain)):
+            is_lighter = _weight(chain) < _weight(body) and (
+                len(body) > 1 or not _only_pools(chain)
+            )
+            if not _is_arithmetic(body) and (not chain or is_lighter):
                 merge.inputs = {"0": end, "1": skip}
                 parts = {"body": (body, end), "shortcut": (chain, skip)}
                 self._collapse(RESIDUAL, merge, fork, parts)

@@ -71,7 +71,7 @@ def wrap_plain_bodies(bodies: list[Body]) -> None:
         inside = body[start:stop]
         used = {form.target for form in walk(body[stop:])}
         kinds = {form.callee for form in model[place].parts["body"]}
-        if not inside or any(form.gives in used for form in inside):
+        if not inside or any(form.gives in used or form.target for form in inside):
             continue
         if 2 * sum(form.callee in kinds for form in inside) > len(inside):
             gives = inside[-1].gives

@@ -35,7 +35,7 @@ def fold(body: Body, rules: bool = False) -> Body:
     start, stop = body.index(calls[0]), body.index(calls[-1]) + 1
     inner = folder.fold(body[start:stop], frozenset(calls))
     for text in reversed(found):
-        inner = [Form(RULE, calls[-1].gives, {"rule": Word(text)}, {"body": inner})]
+        inner = [Form(RULE, calls[-1].gives, {"opening": Word(text)}, {"body": inner})]
     return folder.fold(body[:start]) + inner + folder.fold(body[stop:])
 
 

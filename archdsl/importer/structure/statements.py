@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
-from archdsl.importer.structure.forms import LABEL, OUTPUT, RULE, SHARED, STAGE, STREAMS, USE
+from archdsl.importer.structure.forms import LABEL, LOOP, OUTPUT, RULE, SHARED, STAGE, STREAMS, USE
 from archdsl.importer.structure.steps import ARROW, Steps, fits
 from archdsl.importer.structure.templates import Choice, Column, Item, Slot, attribute, slots
 from archdsl.importer.structure.vocabulary import Namer, spelled
@@ -31,7 +31,7 @@ _NOUNS = {
     "activation": "active",
 }
 """A label for the result of a layer, or of a category, that has no attribute name."""
-_MOST_IN_A_STEM = 3
+_MOST_IN_A_STEM = 4
 
 
 def statements(
@@ -59,7 +59,8 @@ def _is_unit(item: Item) -> bool:
 def _stands_alone(item: Item) -> bool:
     if isinstance(item, Choice):
         inner = slots([item])
-        return _is_heavy(item) or any(s.is_labelled or s.callee is LABEL for s in inner)
+        is_long = len(inner) > 2 or any(s.callee.name == "rearrange" for s in inner)
+        return is_long or _is_heavy(item) or any(s.is_labelled or s.callee is LABEL for s in inner)
     return item.callee in (STAGE, SHARED, OUTPUT) or "body" in item.parts
 
 
@@ -88,7 +89,7 @@ class _Lines:
     """It runs twice, because a label is numbered only if its name is `repeated`."""
 
     def __init__(self, steps: Steps, names: Namer, repeated: Counter[str]) -> None:
-        self.wanted = Counter[str]()
+        self.wanted, self._in_loop = Counter[str](), False
         self._steps, self._names, self._repeated = steps, names, repeated
 
     def lines(self, items: list[Item], indent: int, at_top: bool = False) -> list[str]:
@@ -120,15 +121,23 @@ class _Lines:
             if isinstance(item, Slot) and item.callee not in (LABEL, USE)
         ]
         steps.sort(key=lambda step: not _is_heavy(step))
-        found = [attribute(slot.form.gives.name), wanted, *[attribute(s.form.path) for s in steps]]
+        found = [
+            attribute(slot.form.gives.name),
+            wanted,
+            *[part for s in steps for part in s.form.path.split(".")[::-1] if not part.isdigit()],
+        ]
         noun = _NOUNS.get(slot.callee.name) or _NOUNS.get(slot.form.category, "result")
         if slot.callee is STAGE or slot.callee.is_block:
             noun = "blocks" if slot.callee is STAGE else "unit"
         elif slot.callee in (STREAMS, SHARED):
             noun = "streams" if slot.callee is STREAMS else "tied"
         name = next((name for name in found if name and not Namer.is_reserved(name)), noun)
-        self.wanted[name] += 1
-        if self._repeated[name] > 1:
+        self.wanted[name] += not self._in_loop  # A loop numbers its labels itself.
+        if self._in_loop and self._repeated[name]:
+            form = slot.form
+            shrinks = form.entry and form.entry.stride != form.gives.stride
+            name = "down" if shrinks and not _is_unit(slot) else "level"
+        elif self._repeated[name] > 1:
             name += "_" * name[-1].isdigit() + str(self.wanted[name])
         self._steps.labels[slot] = self._names.take(name)
         return self._steps.labels[slot]
@@ -136,16 +145,7 @@ class _Lines:
     def _statement(self, item: Item, lead: list[Item], indent: int, at_top: bool) -> list[str]:
         steps = self._steps
         if isinstance(item, Choice):
-            lines = self._braced(f"if {steps.texts[item]}", item.then, indent)
-            if not item.otherwise:
-                return lines
-            others = self._braced("else", item.otherwise, indent)
-            joined = f"{lines[-1]} {others[0].lstrip()}"
-            return [
-                *lines[:-1],
-                *([joined] if len(joined) <= WIDTH else [lines[-1], others[0]]),
-                *others[1:],
-            ]
+            return self._choice(item, indent)
         if item.callee is OUTPUT:
             return _line(
                 f"output {', '.join(flat(steps.chain(p)) for p in item.parts.values())}", indent
@@ -157,13 +157,35 @@ class _Lines:
             count = steps.texts[item.columns["count"][0]]
             opening = f"stage {self._label(item, [item])}: {count} x "
             return _line(Row([opening, steps.chain(item.parts["unit"])]), indent)
-        if item.callee is RULE:
-            return self._braced(
-                spelled(item.form.options["rule"]), item.parts["body"], indent, at_top
-            )
+        if item.callee in (RULE, LOOP):
+            around, self._in_loop = self._in_loop, item.callee is LOOP
+            opening = spelled(item.form.options["opening"])
+            lines, self._in_loop = self._braced(opening, item.parts["body"], indent, at_top), around
+            return lines
         label = f"{self._label(item, [item])}: " if item.is_labelled else ""
         start: list[Text] = [steps.chain(lead), " -> "] if lead else []
-        return self._braced(Row([label, *start, steps.opening(item)]), item.parts["body"], indent)
+        lines, opening_text = [], steps.opening(item)
+        if item.parts.get("shortcut") and not fits(
+            Row([label, *start, opening_text]), WIDTH - indent - 2
+        ):
+            name, chain = self._names.take("project"), item.parts["shortcut"]
+            shortcut = name
+            if isinstance(only := chain[0], Choice) and len(chain) == 1 and not only.otherwise:
+                shortcut, chain = f"{name} if {steps.texts[only]} else identity", only.then
+            lines = _line(Row([f"let {name} = ", steps.chain(chain)]), indent)
+            opening_text = steps.opening(item, shortcut)
+        return lines + self._braced(Row([label, *start, opening_text]), item.parts["body"], indent)
+
+    def _choice(self, choice: Choice, indent: int) -> list[str]:
+        opening = f"if {self._steps.texts[choice]}"
+        if not choice.otherwise:
+            return self._braced(opening, choice.then, indent)
+        then, otherwise = (self.lines(side, indent + 2) for side in (choice.then, choice.otherwise))
+        lines = [f"{opening} {{", *then, "} else {", *otherwise, "}"]
+        if len(choice.otherwise) == 1 and otherwise[0].lstrip().startswith("if "):
+            return [*lines[: len(then) + 1], f"}} else {otherwise[0].lstrip()}", *otherwise[1:]]
+        joined = " " * indent + " ".join(map(str.strip, lines))
+        return [joined] if len(lines) == 5 and len(joined) <= WIDTH else lines
 
     def _braced(
         self, opening: Text, items: list[Item], indent: int, at_top: bool = False
@@ -186,7 +208,9 @@ def _runs(items: list[Item], at_top: bool) -> list[list[Item]]:
     for item in items:
         is_own, joins = _stands_alone(item) or (at_top and _is_unit(item)), is_open
         if joins and _stands_alone(item):
-            has_braces = isinstance(item, Slot) and "body" in item.parts and item.callee is not RULE
+            has_braces = (
+                isinstance(item, Slot) and "body" in item.parts and item.callee not in (RULE, LOOP)
+            )
             joins = has_braces and len(runs[-1]) == 1 and _resumes(runs[-1][0])
         elif joins and is_own:
             joins = len(runs[-1]) < 3 and not any(map(_is_heavy, runs[-1]))

@@ -12,6 +12,8 @@ from archdsl.importer.structure.vocabulary import spelled
 from archdsl.importer.structure.wrapping import Listed, Row, Text, flat
 
 ARROW = " -> "
+_LONGEST_BARE = 76
+"""A longer conditional gets brackets, within which its line may break."""
 
 
 class Steps:
@@ -33,10 +35,10 @@ class Steps:
             texts[:2] = [self._step(second, False, texts[0])]
         return texts
 
-    def opening(self, slot: Slot) -> Text:
-        """What stands before the braces of a step with a body."""
-        shortcut = slot.parts.get("shortcut")
-        given: list[Text] = [Row(["shortcut = ", self.chain(shortcut)])] if shortcut else []
+    def opening(self, slot: Slot, shortcut: str = "") -> Text:
+        """What stands before the braces of a step with a body, whose `shortcut` may have a name."""
+        chain = slot.parts.get("shortcut")
+        given: list[Text] = [Row(["shortcut = ", shortcut or self.chain(chain)])] if chain else []
         return _call(slot.callee.name, given + self._options(slot))
 
     def _operand(self, items: list[Item]) -> Text:
@@ -49,9 +51,10 @@ class Steps:
 
     def _step(self, item: Item, alone: bool, running: Text = "identity") -> Text:
         if isinstance(item, Choice):
-            test = f" if {self.texts[item]} else "
-            text = Row([self._operand(item.then), test, self._operand(item.otherwise)])
-            return text if alone else Row(["(", text, ")"])
+            test = f"if {self.texts[item]}"
+            pieces = [self._operand(item.then), test, Row(["else ", self._operand(item.otherwise)])]
+            text = Row(pieces, " ")
+            return flat(text) if alone and fits(text, _LONGEST_BARE) else Row(["(", text, ")"])
         callee = item.callee
         if callee is LABEL:
             place = item.form.options.get("place")
@@ -86,7 +89,7 @@ class Steps:
 
     def _options(self, slot: Slot) -> list[Text]:
         callee, given = slot.callee, list[Text]()
-        by_position = "0" not in slot.parts or callee.name == "einsum"
+        by_position = True
         texts = {name: self._value(columns) for name, columns in slot.columns.items()}
         for name in callee.parameters:
             text, usual = texts.get(name), texts.get(callee.follows.get(name, ""))
@@ -127,6 +130,8 @@ def _is_infix(callee: Callee) -> bool:
 
 
 def _call(name: str, given: list[Text]) -> Text:
+    if len(given) == 1 and isinstance(only := given[0], Listed) and only.opening == "[":
+        return Listed(f"{name}([", only.items, "])")
     return Listed(f"{name}(", given, ")") if given else name
 
 
