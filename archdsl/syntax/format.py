@@ -159,7 +159,7 @@ def _with_open_brackets(words: list[_Word]) -> list[_Word]:
         inner.broken |= bool(word.gap)
         inner.takes_comma &= word.kind != "FOR"
         if word.text in CLOSERS:
-            follows_value = result[-1].kind in _VALUE_ENDS
+            follows_value = not word.starts_statement and result[-1].kind in _VALUE_ENDS
             is_list = word.text == ("(" if follows_value else "[")
             opened.append(_Bracket(len(result), is_list))
         elif word.closes:

@@ -200,3 +200,9 @@ def test_a_result_too_large_to_read_is_refused():
     padding = "#" * (limits.FILE_BYTES - len("\nlet a=1"))
     with pytest.raises(ArchError, match=r"would take .* over the limit"):
         fmt(padding + "\nlet a=1")
+
+
+def test_a_bracket_that_opens_a_line_is_no_call_of_the_line_before():
+    text = "network N {\n  input 3x8x8\n  relu\n  (\n    tanh\n    -> relu\n  ) + identity\n}\n"
+    assert "," not in fmt(text)
+    assert archdsl.parse(fmt(text)).output_shape == (3, 8, 8)

@@ -37,7 +37,7 @@ class Structured(NamedTuple):
 def structure(listing: Listing) -> Structured:
     """Raises Inexpressible for an opaque step or a sharing of weights that no spec can state."""
     for style in (Style.FULL, Style.BLOCKS):
-        with suppress(SpecError, Mismatch):
+        with suppress(SpecError, Mismatch, LookupError, RecursionError):
             return written(listing, style)
     try:
         return written(listing, Style.FLAT)

@@ -1,4 +1,4 @@
-"""Folds rows of the network that differ only in their numbers into a `for`, where that is shorter."""
+"""Folds the network's rows into a `for` where only their numbers differ, and that is shorter."""
 
 from __future__ import annotations
 

@@ -101,7 +101,7 @@ def _move_strays(parent: Group, total: Counter[Wire]) -> None:
 
 
 def _strays(group: Group) -> tuple[list[Node], list[Node]]:
-    """The steps that can go before it, as they read only its inputs, and those that can go after."""
+    """The steps that read only its inputs and can go before it, and those that can go after."""
     light = [n for n in group.items if isinstance(n, Node) and n.step and not n.step.weights]
     light = [node for node in light if node.op and node.op.category not in ("dropout", "opaque")]
     known, wanted, early = set(group.inputs), set(group.outputs), list[Node]()

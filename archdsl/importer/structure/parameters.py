@@ -236,11 +236,10 @@ class Parameters:
             is_given = (
                 name in self.widths or name in ("depth", "heads") or (name == "kernel" and is_row)
             )
+            is_needed = len(values) < len(self._instances) or isinstance(usual, bool | Word)
             if name in _NEUTRAL:
                 self.defaults[name] = _NEUTRAL[name]
-            elif len(values) < len(self._instances) or isinstance(usual, bool | Word):
-                self.defaults.setdefault(name, usual)
-            elif not is_given and 2 * times > len(values):
+            elif is_needed or (not is_given and 2 * times > len(values)):
                 self.defaults.setdefault(name, usual)
 
 
