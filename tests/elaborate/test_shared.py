@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.counting import measure
+from support.sharing_spec import sharing_spec
 
 import archdsl
 from archdsl.analysis.levels import LEVELS
@@ -162,3 +163,27 @@ def test_shared_stays_free_as_a_name():
     assert [data["op"] for _, data in archdsl.parse(text).graph.nodes(data=True)][1:] == [
         "relu"
     ] * 2
+
+
+def test_a_shared_chain_inside_another_keeps_its_weights_when_a_block_is_given_both():
+    body = "shared t = conv(2, 1)\nshared q = t -> tanh\nfirst: conv(2, 1)\npair(t, q)"
+    pair = "block pair(first, second) { first -> relu -> second }"
+    model = archdsl.parse(f"{pair}\nnetwork N {{\ninput 2x4x4\n{body}\n}}").to_torch()
+    x = torch.randn(1, 2, 4, 4)
+    torch.testing.assert_close(model(x), model.t(model.t(model.first(x)).relu()).tanh())
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(25), *[pytest.param(n, marks=pytest.mark.slow) for n in range(25, 500)]]
+)
+def test_random_sharing_gives_the_outputs_and_gradients_of_plain_torch(seed):
+    spec, function, weights = sharing_spec(seed)
+    net, x = archdsl.parse(spec), torch.linspace(-1, 1, 8).view(1, 2, 2, 2).double()
+    model = net.to_torch(plain=True).double()
+    ours, theirs = model(x.requires_grad_()), function(x)
+    torch.testing.assert_close(ours, theirs)
+    (ours.sum() + theirs.sum()).backward()
+    used = [weight for weight in weights if weight.grad is not None]
+    gradients = [sorted(w.grad.sum().item() for w in each) for each in (model.parameters(), used)]
+    assert gradients[0] == pytest.approx(gradients[1])
+    assert net.params == 2 * len(used) == 2 * len(model.state_dict())

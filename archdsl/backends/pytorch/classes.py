@@ -84,7 +84,7 @@ class ClassWriter:
         ):
             conditions |= dict.fromkeys(form.as_it_is(), "")
         given = block.shared if block.kind != "network" else {}
-        shared = {weights: (attributes[weights], builders.shared[weights]) for weights in given}
+        shared = {w: (attributes[w], code) for w, code in builders.shared.items() if w in given}
         return Variant(form, view, statements, conditions, shared, bool(builders.passed - {*given}))
 
     def _kinds(self, interface: Interface, block: Block) -> _Kinds:
@@ -138,7 +138,8 @@ class ClassWriter:
             if needs != 0 and not any("#" in name for name in free_in(needs)):
                 called = joint
                 conditions.update({needs: ""} if free_in(needs) else {})
-        code = self._instance(part, called, conditions, {w: passed(w) for w in block.shared})
+        modules = {weights: passed(weights) for weights in block.shared}
+        code = self._instance(part, called, conditions, modules)
         if not block.shared:
             return Instance(code, {})
         assert block.derivation
@@ -149,9 +150,10 @@ class ClassWriter:
             assert isinstance(leaf, Symbolic)
             return leaf._replace(term=f.substituted(leaf.term, part.arguments))
 
-        return Instance(
-            code, {w: printing.replaced(b, outside) for w, (_, b) in own.shared.items()}
-        )
+        # One shared chain may hold another, which the block knows under a name of its own.
+        names = {f"self.{name}": modules[w] for w, (name, _) in own.shared.items()}
+        built = {w: printing.replaced(b, outside) for w, (_, b) in own.shared.items()}
+        return Instance(code, {w: printing.renamed(b, names) for w, b in built.items()})
 
     def _instance(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from archdsl.ir.code import KEYWORD, Call, Code, Constant, Data, Operand, Symbolic, Text
@@ -44,6 +44,15 @@ def replaced(code: Code, leaf: Callable[[Symbolic | Operand], Code]) -> Code:
         parts = tuple([replaced(part, leaf) for part in code.parts])
         return Text(code.template, parts, code.loose) if parts else code
     return leaf(code)
+
+
+def renamed(code: Code, names: Mapping[str, Code]) -> Code:
+    """The tree with other code in the place of these names."""
+    if isinstance(code, Call):
+        return Call(code.function, tuple([renamed(part, names) for part in code.arguments]))
+    if isinstance(code, Text) and code.parts:
+        return code._replace(parts=tuple([renamed(part, names) for part in code.parts]))
+    return names.get(code.template, code) if isinstance(code, Text) else code
 
 
 def listed(items: Sequence[Code]) -> Code:

@@ -23,7 +23,7 @@ class Variant(NamedTuple):
     """One form of a block, cut down to the outputs that are used.
 
     `shared` builds each of the shared weights that the class is given, under its attribute's
-    name. With `hands_on`, submodules hold weights that the class owns.
+    name and after those that it holds. With `hands_on`, submodules hold weights that it owns.
     """
 
     form: Form
