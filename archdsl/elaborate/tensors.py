@@ -13,6 +13,8 @@ from archdsl.elaborate.describing import describe
 from archdsl.elaborate.values import (
     BRANCHES,
     NUMBERS,
+    RUNNABLE,
+    Body,
     Bound,
     Callee,
     Chain,
@@ -20,6 +22,7 @@ from archdsl.elaborate.values import (
     Native,
     Primitive,
     Scope,
+    Shared,
     Site,
     Tensor,
     Value,
@@ -53,7 +56,7 @@ def is_tensor(value: Value) -> bool:
     """Whether it gives a tensor where it is a step."""
     if type(value) is Bound:
         return value.callee.noun != "function" or as_layer(value.callee) is not None
-    return type(value) is Tensor or type(value) is Chain
+    return type(value) is Tensor or type(value) in RUNNABLE
 
 
 def as_layer(function: Callee) -> Primitive | None:
@@ -100,9 +103,11 @@ def binary(symbol: str, a: Value, b: Value, defaults: Defaults, span: Span) -> V
 
 
 def _may_repeat(value: Value) -> bool:
-    """Whether it is a block, or has a convolution or a linear layer among its steps."""
+    """Whether it is a block or a body, or has a convolution or a linear layer among its steps."""
     steps = [step for step, _ in value.steps] if type(value) is Chain else [value]
     callees = [step.callee for step in steps if type(step) is Bound]
+    if type(value) in (Body, Shared):
+        return True
     return type(steps[0]) is not Tensor and any(
         callee.op.category in ("conv", "linear")
         if type(callee) is Primitive

@@ -192,3 +192,29 @@ def test_a_new_name_can_still_be_a_label_or_a_block(name):
 def test_functions_can_be_passed_as_activations():
     model = network((2, 4, 4), "replace relu = sin", "relu -> squeeze_excite(1, activation = abs)")
     assert "torch.sin(" in model.source() and "torch.abs(" in model.source()
+
+
+def test_a_body_and_a_shared_chain_are_operands():
+    blocks = "block gated(body) {\ninput * body\n}"
+    lines = "shared p = parameter(2)", "gated { tanh + p }", "identity - p"
+    model = built(network((2, 3), *lines, blocks=blocks))
+    (p,) = model.parameters()
+    x = torch.randn(4, 2, 3, dtype=torch.double)
+    torch.testing.assert_close(model(x), x * (x.tanh() + p[:, None]) - p[:, None])
+
+
+def test_a_parameter_may_be_tokens():
+    model = built(network((5, 6), AS_TOKENS, "identity + parameter([5, 6])"))
+    assert_same(model, lambda x: x + model.parameter1.weight, (5, 6))
+    assert network((2, 3), 'parameter(5x6, kind = "tokens") -> linear(4)').output_shape == (5, 4)
+
+
+def test_layers_act_within_windows():
+    steps = 'identity - mean("rows columns") -> rearrange("... h w c -> ... w h c")'
+    model = built(network((2, 4, 4), f"over_positions {{ in_windows(2) {{ {steps} }} }}"))
+
+    def reference(x):
+        cells = x.unflatten(3, (2, 2)).unflatten(2, (2, 2))
+        return (cells - cells.mean((3, 5), True)).transpose(3, 5).reshape(x.shape)
+
+    assert_same(model, reference, (2, 4, 4))

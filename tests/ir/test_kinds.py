@@ -27,7 +27,7 @@ def op(name, **options):
 
 def random_op(name, sides, rng):
     candidates = [1, 2, 2, 3, 4, 8, 0, 0.25, True, False, "same", "valid", "nearest", "bilinear"]
-    candidates += ["same_tf", "zeros", "reflect", "replicate", "circular"]
+    candidates += ["auto", "same_tf", "zeros", "reflect", "replicate", "circular"]
     candidates += [tuple(rng.randint(1, 3) for _ in range(sides)) for _ in range(4)]
     options = {
         key: rng.choice([c for c in candidates if option.kind.convert(c) is not None])

@@ -18,7 +18,10 @@ OPERANDS = {
     "like": ["max_pool(2)", "upsample(2)", "identity"],
     "keep": ["capsule_lengths -> one_hot_max"],
 }
-TEXTS = {"over": ["channels", "positions", "columns", "channels columns"]}
+TEXTS = {
+    "kind": ["map", "tokens"],
+    "over": ["channels", "positions", "columns", "channels columns"],
+}
 PATTERNED = ["rearrange", "einsum"]  # test_patterns.py draws those.
 CANDIDATES = [
     *(1, 2, 2, 3, 4, 8, 0, 0.25, True, False, (1, 2), (3, 2), (2, 12), (24,)),

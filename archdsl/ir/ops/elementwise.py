@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from archdsl.diagnostics import Fault, Note
 from archdsl.ir.code import Code, Constant, Operand, Text, X, call
 from archdsl.ir.op import Op, Saves
 from archdsl.ir.ops.merges import Add, Mul
 from archdsl.ir.options import Positive, Real
-from archdsl.ir.shapes import MisalignedFault, Shape, Tokens, Vector, show
+from archdsl.ir.shapes import Ids, MisalignedFault, Shape, Tokens, Vector, show
 from archdsl.ir.sizes import Variable, larger, now, surely
 
 
@@ -26,10 +26,20 @@ def _aligned(shape: Shape, other: Shape) -> tuple[int, ...]:
     return (*ones, *shape) if isinstance(other, Tokens) else (*shape, *ones)
 
 
-class _Binary(Op):
-    """Two tensors of one kind whose axes are equal or 1, or a vector along a tensor's channels."""
+class _Operator(Op):
+    """It has no name in a spec, so a message must not use its own."""
 
     hidden = True
+
+    def fitted(self, *inputs: Shape) -> Self:
+        if any(isinstance(shape, Ids) for shape in inputs):
+            raise Fault("token ids take no arithmetic", "put `embedding(words, width)` before it")
+        return self
+
+
+class _Binary(_Operator):
+    """Two tensors of one kind whose axes are equal or 1, or a vector along a tensor's channels."""
+
     category = "merge"
     branches = (2, 2)
     keeps: ClassVar[Saves] = "factors"
@@ -125,10 +135,9 @@ class Minimum(_Binary):
     name, written, commutes = "minimum", "min", True
 
 
-class _WithNumber(Op):
+class _WithNumber(_Operator):
     """An operator between a tensor and a fixed number."""
 
-    hidden = True
     category = "arithmetic"
     keeps: ClassVar[Saves] = "input"
     shown: ClassVar[str]
@@ -214,8 +223,7 @@ class AtMost(_WithNumber):
         return Text("{}.clamp({})", (X, self._number("max", keyword=True)))
 
 
-class Negative(Op):
-    hidden = True
+class Negative(_Operator):
     name = "negative"
     category = "arithmetic"
     keeps = "nothing"

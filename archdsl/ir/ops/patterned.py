@@ -9,7 +9,7 @@ from archdsl.ir.op import Op, Saves
 from archdsl.ir.options import AxisSizes, Names, Pattern, ResultKind
 from archdsl.ir.patterns import Term, letters, names_in, resolved, spelled
 from archdsl.ir.reach import Reads
-from archdsl.ir.shapes import Map, MisalignedFault, Shape, Tokens, Vector, show
+from archdsl.ir.shapes import Map, MisalignedFault, Shape, Tokens, Vector, Windows, show
 from archdsl.ir.sizes import now
 
 
@@ -20,6 +20,8 @@ class _Patterned(Op):
     def _shape(self, source: Shape, term: Term, result: Term, sizes: dict[str, int]) -> Shape:
         """The kind follows the channels of the first input: they are first in a map."""
         axes = [prod([sizes[name] for name in group]) for group in result]
+        if isinstance(source, Windows) and len(axes) == len(source) and self.kind == "auto":
+            return Windows(axes)
         if not 1 <= len(axes) <= 4:
             raise Fault(
                 f"`{self.name}` would give {len(axes)} axes besides the batch, "

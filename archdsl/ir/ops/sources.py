@@ -5,8 +5,8 @@ from typing import ClassVar
 from archdsl.ir.code import Call, Code, Constant, X, call, option
 from archdsl.ir.op import Category, Op, Saves, WeightShapes
 from archdsl.ir.ops.weighted import drawn
-from archdsl.ir.options import Count, Start, Table, WrittenShape
-from archdsl.ir.shapes import Shape, Vector, show, written
+from archdsl.ir.options import Count, ResultKind, Start, Table, WrittenShape
+from archdsl.ir.shapes import Shape, Tokens, Vector, show, written
 
 
 class _Source(Op):
@@ -20,6 +20,7 @@ class Parameter(_Source):
     """A trainable tensor of this `shape`; one number gives a vector.
 
     Each value starts at `init`, which may also be `normal(0.02)` or `truncated_normal(0.02)`.
+    Several axes are tokens after tokens and a map elsewhere, unless `kind` says which.
     """
 
     name = "parameter"
@@ -27,9 +28,14 @@ class Parameter(_Source):
 
     shape: WrittenShape
     init: Start = 0.0
+    kind: ResultKind = "auto"
 
     def infer(self, *inputs: Shape) -> Shape:
-        return written(self.shape)
+        follows = self.kind == "auto" and isinstance(inputs[0], Tokens)
+        if len(self.shape) == 1 or not (follows or self.kind == "tokens"):
+            return written(self.shape)
+        alike = follows and len(self.shape) == len(inputs[0])
+        return type(inputs[0])(self.shape) if alike else Tokens(self.shape)
 
     def weights(self, *inputs: Shape) -> WeightShapes:
         return {"weight": self.shape}
