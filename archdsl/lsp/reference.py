@@ -74,6 +74,7 @@ _WORDS = {
     "valid": "As `padding`: none.",
     "nearest": "As `mode`: each new pixel copies the nearest one.",
     "bilinear": "As `mode`: each new pixel mixes its four neighbours.",
+    "bicubic": "As `mode`: each new pixel mixes its sixteen neighbours.",
     "he": "As `init`: He's normal weights, scaled by the fan-out.",
     "he_fan_in": "As `init`: He's normal weights, scaled by the fan-in.",
     "pytorch": "As `init`: the weights that PyTorch gives this layer.",
