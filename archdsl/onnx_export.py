@@ -8,29 +8,25 @@ from __future__ import annotations
 import logging
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.metadata import version
 from importlib.util import find_spec
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from archdsl.api import Network
-from archdsl.capture import leaves
 from archdsl.diagnostics import ArchError
 from archdsl.ir.graph import Graph
-from archdsl.ir.shapes import Ids, Shape, show
+from archdsl.onnx_sizes import other_sizes, require_agreement
 from archdsl.runtime.examples import example_inputs
 
 _OPSET = 18
 _OLDEST_ONNXSCRIPT = (0, 7)
 # Protobuf cannot pass 2 GiB. This many float32 values leave room for the graph and the buffers.
 _MOST_PARAMETERS = 530_000_000
-_CHANGES = (1, -3, 2, -2, 4, -4, 8, -8, 16, -16, 32, -32, 64, -64, 128)
-_NEAR_SIZES = 2
 
 
 def plain_model(net: Network) -> nn.Module:
@@ -72,12 +68,9 @@ def export_onnx(
     # A sample of one would fix the batch at one.
     given = zip(graph.input_names, example_inputs(graph, 2), strict=True)
     samples = {name: x for name, x in given if name not in graph.optional}
-    others = _other_sizes(net, model, samples) if dynamic_size else []
+    axes, others = other_sizes(net, model, samples) if dynamic_size else ({}, [])
     batch = torch.export.Dim("batch")
-    free = [
-        {0: batch} | dict.fromkeys(_free_axes(shape) if others else (), torch.export.Dim.AUTO)
-        for shape in graph.input_shapes[: len(samples)]
-    ]
+    free = [{0: batch} | dict.fromkeys(axes.get(n, ()), torch.export.Dim.AUTO) for n in samples]
     with _quiet():
         try:
             program = torch.onnx.export(
@@ -99,76 +92,8 @@ def export_onnx(
         program.model.metadata_props.update(metadata or {})
         content = bytes(program.model_proto.SerializeToString())
     if others:
-        _require_agreement(net, content, others)
+        require_agreement(net, content, others)
     return content
-
-
-def _free_axes(shape: Shape) -> list[int]:
-    """With the batch in front, the axes that are neither it nor the channels."""
-    channels = 0 if isinstance(shape, Ids) else shape.channel_dim
-    return [axis for axis in range(1, len(shape) + 1) if axis != channels]
-
-
-class _Case(NamedTuple):
-    inputs: dict[str, Tensor]
-    outputs: tuple[Tensor, ...]
-
-
-def _other_sizes(net: Network, model: nn.Module, samples: Mapping[str, Tensor]) -> list[_Case]:
-    """A few other sizes that the module takes, with its results."""
-    shapes = dict(zip(net.ir.input_names, net.ir.input_shapes, strict=True))
-
-    @torch.no_grad()
-    def taken(changes: Iterable[tuple[float, int]]) -> Iterator[_Case]:
-        for change in changes:
-            inputs = {name: _resized(x[:1], shapes[name], *change) for name, x in samples.items()}
-            if any(x.shape[1:] != tuple(shapes[name]) for name, x in inputs.items()):
-                with suppress(RuntimeError, ValueError, IndexError, AssertionError):
-                    result = model(*inputs.values())
-                    yield _Case(inputs, tuple(leaves(result, Tensor)))
-
-    # A few pixels more may only be lost to a stride.
-    cases = [*taken([(0.5, 0), (2, 0)])]
-    if not cases:
-        raise ArchError(
-            f"`{net.name}` takes no other size than {show(net.input_shape)}, as happens when a "
-            "`linear` follows `flatten`, or there is a weight for each position",
-            "leave out --dynamic-size, and choose the size with --set input=…",
-        )
-    return [*cases, *islice(taken((1, change) for change in _CHANGES), _NEAR_SIZES)]
-
-
-def _resized(x: Tensor, shape: Shape, factor: float, change: int) -> Tensor:
-    """Its values over again, with each free axis scaled, and grown by a multiple of `change`."""
-    for times, axis in enumerate(_free_axes(shape), 1):
-        if (length := int(factor * x.shape[axis]) + times * change) > 1:
-            x = x.index_select(axis, torch.arange(length) % x.shape[axis])
-    return x
-
-
-def _require_agreement(net: Network, content: bytes, cases: Sequence[_Case]) -> None:
-    """The exporter follows the branches that the sample's size takes, and does not say so."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    for inputs, outputs in cases:
-        try:
-            found = session.run(None, {name: x.numpy() for name, x in inputs.items()})
-        except Exception:  # Its errors have no base of their own.
-            found = []
-        if not found or not all(map(_is_close, map(torch.from_numpy, found), outputs)):
-            size = show(next(iter(inputs.values())).shape[1:])
-            raise ArchError(
-                f"`{net.name}` cannot be written with a free size: torch's exporter fixes a "
-                f"size inside it, so at {size} the file would not give what the module gives",
-                "leave out --dynamic-size, and write a file for each size with --set input=…",
-            )
-
-
-def _is_close(got: Tensor, wanted: Tensor) -> bool:
-    return got.shape == wanted.shape and bool((got - wanted).norm() <= 1e-3 * wanted.norm() + 1e-12)
 
 
 def _label(model: Any, graph: Graph, inputs: list[str]) -> None:
@@ -181,9 +106,9 @@ def _label(model: Any, graph: Graph, inputs: list[str]) -> None:
         value.name = name
     for value, shape in zip(model.graph.inputs, graph.input_shapes, strict=False):
         prefix = "" if value.name == "input" else f"{value.name}_"
-        for axis in _free_axes(shape):
+        for axis, name in enumerate(shape.axis_names(), 1):
             if not isinstance(value.shape[axis], int):
-                value.shape[axis] = prefix + shape.axis_names()[axis - 1].lstrip(".")
+                value.shape[axis] = prefix + name.lstrip(".")
     common.NameFixPass()(model)  # Inner values give way to those names.
     common.ClearMetadataAndDocStringPass()(model)
 

@@ -207,3 +207,18 @@ def test_an_onnxscript_that_is_too_old_is_refused(monkeypatch):
     monkeypatch.setattr(onnx_export, "version", lambda _: "0.6.2")
     with pytest.raises(ArchError, match=r"needs onnxscript 0\.7"):
         export_onnx(archdsl.load("lenet5"))
+
+
+def test_a_mask_is_free_with_its_tokens_beside_an_input_of_one_size():
+    net = archdsl.parse("""
+        network N {
+          input ids(6)
+          input padding: [6]
+          input sound: tokens(5, 4)
+          heard: sound -> positions
+          input -> embedding(9, 4) -> attention(2, score_bias = padding) -> attention(2, heard)
+        }
+    """)
+    model = net.to_torch(plain=True)
+    session = session_of(export_onnx(net, model, dynamic_size=True))
+    assert_agrees(model, session, [Ids((11,)), (11,), (5, 4)])

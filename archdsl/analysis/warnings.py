@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Generator, Iterator
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 
+from archdsl.analysis.levels import spell
 from archdsl.analysis.pooled import Callers, is_pooled
 from archdsl.diagnostics import Diagnostic, Note, Span
-from archdsl.ir.graph import Block, Graph, Node
+from archdsl.ir.flat import Layer, flatten
+from archdsl.ir.graph import Block, Graph, Node, distinct_blocks
 from archdsl.ir.op import Op
 from archdsl.ir.ops.merges import Add
+from archdsl.ir.ops.token_windows import ToWindows
+from archdsl.ir.shapes import Windows
 
 
 def graph_warnings(graph: Graph, draft: Block) -> Iterator[Diagnostic]:
@@ -45,7 +49,7 @@ def graph_warnings(graph: Graph, draft: Block) -> Iterator[Diagnostic]:
                 notes = (*trace, *[Note(place, node.span)] * shown)
                 yield from visit(inner, before.target, used, notes, (*callers, (kept, node)))
 
-    return visit(graph.root, draft, True, (), ())
+    return chain(visit(graph.root, draft, True, (), ()), _unlike_windows(graph))
 
 
 def _warning(message: str, span: Span, hint: str, *notes: Note) -> Diagnostic:
@@ -152,6 +156,32 @@ class _DoubledNorms:
                 start = yield from self._upstream(inner, inner.outputs[node.outputs.index(tensor)])
                 tensor = node.inputs[inner.inputs.index(start)]
         return tensor
+
+
+def _unlike_windows(graph: Graph) -> Iterator[Diagnostic]:
+    """Layers whose `shift` or `interleaved` is not that of the windows that they get."""
+    blocks = distinct_blocks(graph.root)
+    if not any(isinstance(node.target, ToWindows) for block in blocks for node in block.nodes):
+        return
+    cuts: dict[str, Layer] = {}
+    for layer in flatten(graph).layers:
+        cut = next((cuts[name] for name in layer.inputs if name in cuts), None)
+        if isinstance(layer.op, ToWindows):
+            cut = layer
+        if cut is None:
+            continue
+        if isinstance(layer.shape, Windows):
+            cuts[layer.name] = cut
+        for name in ("shift", "interleaved"):
+            own, wanted = layer.op.values.get(name), cut.op.values[name]
+            if own not in (None, wanted):
+                yield _warning(
+                    f"`{name}` is {spell(own)} for `{layer.name}`, "
+                    f"but {spell(wanted)} where its windows were cut",
+                    layer.span,
+                    "give both the same, as `window_attention` and `in_windows` do",
+                    Note("they were cut here", cut.span),
+                )
 
 
 def _of_layers(block: Block, callers: Callers) -> Iterator[Diagnostic]:

@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 from archdsl.ir.code import Code, Constant, Text, X, call, option
 from archdsl.ir.op import Op, Saves, TorchArguments, WeightShapes
 from archdsl.ir.options import Flag, Rate, Real
-from archdsl.ir.shapes import Capsules, Map, Shape, Vector, require_kind
+from archdsl.ir.shapes import Map, Shape, Tokens, require_kind
 
 
 class _Activation(Op):
@@ -60,7 +60,6 @@ class Prelu(Op):
 
     name = "prelu"
     category = "activation"
-    takes = (Map, Vector, Capsules)
 
     shared: Flag = False
 
@@ -71,9 +70,10 @@ class Prelu(Op):
         return "PReLU"
 
     def module(self, *inputs: Shape) -> Code:
-        return call(
-            "nn.PReLU", *([] if self.shared else [Constant("in_channels", inputs[0].channels)])
-        )
+        if self.shared:
+            return call("nn.PReLU")
+        kind = "TokenPReLU" if isinstance(inputs[0], Tokens) else "nn.PReLU"
+        return call(kind, Constant("in_channels", inputs[0].channels))
 
 
 class Elu(_Activation):

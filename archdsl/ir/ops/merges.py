@@ -63,10 +63,8 @@ class Add(Op):
         return inputs[0]
 
     def function(self, *inputs: Shape) -> Code:
-        if any(_may_differ(inputs[0], shape) for shape in inputs[1:]):
+        if len(inputs) > 4 or any(_may_differ(inputs[0], shape) for shape in inputs[1:]):
             return call("add_alike", Call("[", _operands(inputs)))
-        if len(inputs) > 3:
-            return call("sum", Call("[", _operands(inputs)))
         return Text(" + ".join(["{}"] * len(inputs)), _operands(inputs), loose=True)
 
 

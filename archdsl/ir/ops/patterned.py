@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from math import prod
 
 from archdsl.diagnostics import Fault, did_you_mean, listed
-from archdsl.ir.code import Code, Constant, Operand, Text, X, call
+from archdsl.ir.code import Call, Code, Constant, Operand, Text, X, call
 from archdsl.ir.op import Op, Saves
 from archdsl.ir.options import AxisSizes, Names, Pattern, ResultKind
 from archdsl.ir.patterns import Term, letters, names_in, resolved, spelled
 from archdsl.ir.reach import Reads
 from archdsl.ir.shapes import Map, MisalignedFault, Shape, Tokens, Vector, Windows, show
-from archdsl.ir.sizes import now
+from archdsl.ir.sizes import may_differ, now
 
 
 class _Patterned(Op):
@@ -118,6 +118,10 @@ class Rearrange(_Patterned):
         (term,), result = resolved(self.pattern, inputs)
         given, text, parts = self._given(), "{}", list[Code]([X])
         for dim, group in reversed(list(enumerate(term, 1))):
+            stated = given.get(group[0]) if group else 1
+            if len(group) < 2 and stated is not None and may_differ(inputs[0][dim - 1], stated):
+                text += f".unflatten({dim}, ({{}},))"  # It raises at another size.
+                parts.append(Constant("size", stated))
             if len(group) > 1:
                 text += f".unflatten({dim}, ({', '.join(['{}'] * len(group))}))"
                 parts += [Constant("size", given.get(name, -1)) for name in group]
@@ -202,4 +206,8 @@ class Einsum(_Patterned):
             "b" + "".join(map(letter.__getitem__, names_in(t))) for t in (*terms, result)
         ]
         equation = Constant("equation", f"{','.join(left)}->{right}")
-        return call("torch.einsum", equation, *map(Operand, range(len(inputs))))
+        factors, sizes = tuple(map(Operand, range(len(inputs)))), self._sizes(inputs)
+        for term, shape in zip(terms, inputs, strict=True):
+            if any(map(may_differ, map(sizes.__getitem__, names_in(term)), shape)):
+                return call("einsum_alike", equation, Call("[", factors))
+        return call("torch.einsum", equation, *factors)

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from archdsl.ir.code import Call, Code, Constant, X, call, option
+from archdsl.ir.code import Call, Code, Constant, call, option
 from archdsl.ir.op import Category, Op, Saves, WeightShapes
 from archdsl.ir.ops.weighted import drawn
 from archdsl.ir.options import Count, ResultKind, Start, Table, WrittenShape
@@ -77,5 +77,5 @@ class Indices(_Source):
     def caption(self) -> str:
         return f"indices below {self.count}"
 
-    def function(self, *inputs: Shape) -> Code:
-        return call("count_up", X, Constant("count", self.count))
+    def module(self, *inputs: Shape) -> Code:
+        return call("Indices", Constant("count", self.count))

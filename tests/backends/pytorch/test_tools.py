@@ -116,3 +116,58 @@ def test_sides_that_cannot_differ_are_not_checked(body):
     for size in (7, 9, 10):
         output = net.to_torch(plain=True)(torch.randn(2, 8, size, size))
         assert output.shape[1:] == net.set(input=(8, size, size)).output_shape
+
+
+def network(shape, body):
+    return archdsl.parse(f"network N {{\n input {shape}\n {body}\n}}")
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "others"),
+    [
+        ("2x1x4", 'rearrange("b c 1 w -> b c w")', [(2, 3, 4)]),
+        ("2x4x4", 'rearrange("b c h w -> b c w h", h = 4)', [(2, 3, 4)]),
+        (
+            "2x4",
+            'input o: 2x4\n einsum(identity, o, "b c n, b d n -> b c d")',
+            [(2, 4), (2, 1)],
+        ),
+        ("tokens(4, 4)", "input o: tokens(4, 4)\n attend(input, o, 2)", [(4, 4), (3, 4)]),
+        ("2x1x4", "grid -> positions", [(2, 3, 4)]),
+    ],
+)
+def test_a_size_that_the_spec_would_refuse_raises(shape, body, others):
+    net = network(shape, body)
+    assert_scripts_and_traces(net)
+    with pytest.raises((ValueError, RuntimeError)):
+        net.to_torch()(*[torch.randn(2, *other) for other in others])
+
+
+@pytest.mark.parametrize("count", [4, 7])
+def test_a_long_sum_scripts(count):
+    assert_scripts_and_traces(network("2x4x4", f"add([conv(2, 1) for i in range({count})])"))
+
+
+def test_a_mask_of_booleans_is_not_taken_for_a_bias():
+    model = network("tokens(4, 4)", "input keep: [4]\n attention(2, score_bias = keep)").to_torch()
+    with pytest.raises(ValueError, match="is added"):
+        model(torch.randn(1, 4, 4), torch.tensor([[True, True, False, False]]))
+
+
+def test_indices_have_the_modules_type_and_stay_exact_under_autocast():
+    model = network("ids(4)", "embedding(9, 4) + (indices(4) -> linear(4))").to_torch()
+    assert model.double()(torch.ones(2, 4).long()).dtype == torch.float64
+    with torch.autocast("cpu"):
+        counted = network("[2]", "linear(2) -> indices(1000)").to_torch()(torch.ones(1, 2))
+    assert counted[0].tolist() == [*range(1000)]
+
+
+def test_prelu_has_a_slope_for_each_channel_of_tokens():
+    model, x = network("tokens(3, 2)", "prelu").to_torch(), -torch.ones(1, 3, 2)
+    model.prelu1.weight.data = torch.tensor([0.1, 0.5])
+    torch.testing.assert_close(model(x), x * model.prelu1.weight)
+
+
+@pytest.mark.parametrize("unit", ["basic", "bottleneck"])
+def test_a_library_block_takes_a_stride_for_each_side(unit):
+    assert network("3x4x8x8", f"{unit}(4, stride = [1, 2, 2])").output_shape[1:] == (4, 4, 4)

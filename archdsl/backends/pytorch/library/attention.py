@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from archdsl.backends.pytorch.library.layers import add_alike
+
 
 class ToTokens(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -24,6 +26,11 @@ class PickToken(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x[:, self.place]
+
+
+class TokenPReLU(nn.PReLU):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return F.prelu(input.movedim(-1, 1), self.weight).movedim(1, -1)
 
 
 class Embedding(nn.Embedding):
@@ -62,7 +69,7 @@ class Positions(nn.Module):
         self.weight = nn.Parameter(std * torch.randn(shape))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x + self.weight.expand_as(x)
+        return add_alike([x, self.weight[None]])
 
 
 class SequencePositions(nn.Module):
@@ -116,6 +123,8 @@ class Attend(nn.Module):
         value: torch.Tensor,
         mask: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        # This raises if keys and values differ in count, which torch does not check.
+        value = torch.unflatten(value.flatten(1, -2), 1, key.shape[1:-1])
         out = F.scaled_dot_product_attention(
             split_heads(query, self.heads),
             split_heads(key, self.key_heads),
@@ -133,6 +142,8 @@ class Attend(nn.Module):
 @torch.fx.wrap
 def as_mask(bias: torch.Tensor, query: torch.Tensor, causal: bool) -> torch.Tensor:
     """A bias on the scores. It takes in the causal mask, as torch refuses both."""
+    if not bias.is_floating_point():
+        raise ValueError("a score bias is added: 0.0 keeps a key, and -1e9 hides it")
     mask = (bias[:, None, None] if bias.dim() == 2 else bias).to(query.dtype)
     if causal:
         queries = query.flatten(1, -2).shape[1]

@@ -134,6 +134,17 @@ def multiply_alike(a: torch.Tensor, b: torch.Tensor, maps: bool = True) -> torch
     raise ValueError(f"at this size, a product gets {a.shape} and {b.shape}")
 
 
+@torch.fx.wrap
+def einsum_alike(equation: str, factors: list[torch.Tensor]) -> torch.Tensor:
+    """At some input sizes one name has two lengths, and torch would broadcast a 1."""
+    sizes: dict[str, int] = {}
+    for term, factor in zip(equation.split("->")[0].split(","), factors):  # noqa: B905
+        for dim in range(1, len(term)):
+            if sizes.setdefault(term[dim], factor.shape[dim]) != factor.shape[dim]:
+                raise ValueError(f"at this size, {equation} gets {factor.shape}")
+    return torch.einsum(equation, factors)
+
+
 def shuffle_channels(x: torch.Tensor, groups: int) -> torch.Tensor:
     return torch.unflatten(x, 1, (groups, -1)).transpose(1, 2).flatten(1, 2)
 

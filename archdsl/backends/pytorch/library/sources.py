@@ -33,8 +33,18 @@ def for_each_sample(value: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return value.clone().expand([x.shape[0]] + [-1] * value.dim())
 
 
+class Indices(nn.Module):
+    """0, 1, ... for each sample, in the module's own type also under autocast."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
+        self.like = nn.Buffer(torch.empty(0), persistent=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return count_up(x, self.count, self.like)
+
+
 @torch.fx.wrap
-def count_up(x: torch.Tensor, count: int) -> torch.Tensor:
-    """0, 1, ... for each sample."""
-    dtype = x.dtype if x.is_floating_point() else torch.float32
-    return torch.arange(count, dtype=dtype, device=x.device).expand(x.shape[0], -1)
+def count_up(x: torch.Tensor, count: int, like: torch.Tensor) -> torch.Tensor:
+    return torch.arange(count, dtype=like.dtype, device=x.device).expand(x.shape[0], -1)
