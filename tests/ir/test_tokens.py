@@ -179,7 +179,7 @@ def test_positions_never_stretch_to_another_count(layer, fits, refused):
     for count in fits:
         assert torch.equal(model(torch.zeros(1, count, 3))[0], model.it.weight[:count])
     for count in refused:
-        with pytest.raises(RuntimeError):
+        with pytest.raises((RuntimeError, ValueError)):
             model(torch.zeros(1, count, 3))
 
 

@@ -61,7 +61,8 @@ class StandardisedConv(nn.Module):
         self.stride, self.padding = list(conv.stride), list(conv.padding)
         self.dilation, self.groups = list(conv.dilation), conv.groups
         self.pads = hasattr(conv, "window")
-        self.window, self.steps = (conv.window, conv.steps) if self.pads else ([1], [1])
+        self.window: list[int] = conv.window if self.pads else [1]
+        self.steps: list[int] = conv.steps if self.pads else [1]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = pad_same(x, self.window, self.steps) if self.pads else x
