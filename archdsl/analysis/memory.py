@@ -87,6 +87,8 @@ class Memory:
 @lru_cache(maxsize=4096)
 def _layer(op: Op, inputs: tuple[Shape, ...], tracked: tuple[bool, ...]) -> _Effect:
     saves, sizes = op.saves(*inputs), [_FLOAT * shape.size for shape in op.outputs(*inputs)]
+    if op.is_free:  # All samples look into one tensor.
+        sizes = [0] * len(sizes)
     if saves == "view":
         return _Effect(0, (), (), (0,) * len(sizes))
     outputs = range(len(inputs), len(inputs) + len(sizes))
