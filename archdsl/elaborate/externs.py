@@ -67,7 +67,10 @@ def add_extern(
             raise Fault(f"{what} must be at least 0, but is {describe(count)}", span=node.span)
     runner.reporter.trace.pop()
     derivation.unrecorded = True  # Its counts are no entries.
-    rule = Extern(callee.name, given)
+    # Rules are cached, and Python takes `true`, 1 and 1.0 for equal.
+    varying = dict(options)
+    fixed = [value for name, value in given.items() if Extern.key(name) not in varying]
+    rule = Extern(callee.name, given).with_values({"spelled": repr(fixed)})
     (y,) = into.add_layer(rule, (*inputs, like), span, None, tuple(options))
     if into.shapes[y] is not UNKNOWN:
         op = Extern(callee.name, given, into.shapes[y], counts["params"], counts["macs"])

@@ -200,3 +200,30 @@ def test_fmt_lays_out_externs_shared_chains_and_lists():
 
 def test_extern_stays_free_as_a_name():
     assert network("block extern { conv(2, 1) }", "extern\nextern: relu").output_shape == (2, 8, 8)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "e({}) -> e({})",
+        "[e({}), e({})] -> add",
+        "unit({}) -> unit({})",
+        "for k in [{}, {}] {{ e(k) }}",
+        "stage s: 2 x either({}, {})",
+    ],
+)
+@pytest.mark.parametrize(
+    ("written", "given"),
+    [
+        (("1", "true"), [1, True]),
+        (("false", "0"), [False, 0]),
+        (("sqrt(2) ** 0", "true"), [1.0, True]),
+        (("[1, 2]", "[cos(0), 2]"), [(1, 2), (1.0, 2)]),
+    ],
+)
+def test_a_class_tells_apart_arguments_that_python_takes_for_equal(body, written, given):
+    blocks = "block unit(k) { e(k) }\nblock either(a, b, index) { e(a if index == 0 else b) }"
+    seen = []
+    net = network(f"extern e(k)\n{blocks}", body.format(*written))
+    net.to_torch(layers={"e": lambda _, k: seen.append(k) or nn.Identity()})
+    assert repr(seen[:2]) == repr(given)

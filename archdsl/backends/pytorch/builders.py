@@ -11,7 +11,7 @@ from archdsl.backends.pytorch.forward import IDENTITY, Statement
 from archdsl.backends.pytorch.names import MODULE_ATTRIBUTES, Names
 from archdsl.backends.pytorch.opening import Holder, lineage, opened
 from archdsl.diagnostics import ArchError
-from archdsl.ir.code import Call, Code, Operand, Symbolic, Text, call, keyword
+from archdsl.ir.code import Call, Code, Constant, Operand, Symbolic, Text, call, keyword
 from archdsl.ir.formulas.functions import substituted
 from archdsl.ir.formulas.parts import CallPart, LayerPart, Parts, StagePart
 from archdsl.ir.graph import Block, Node, Weights
@@ -189,7 +189,7 @@ class Builders:
             self._note_shared(node, parts)
             return self._reference(node.weights)
         if isinstance(block, Extern) and isinstance(code := _layer(node, parts).module, Call):
-            return Call(self._classes.supplied(block.name), code.arguments)
+            return Call(self._classes.supplied(block.name), tuple(map(_spelled, code.arguments)))
         if isinstance(block, Op):
             return _layer(node, parts).module or self._alone(node, parts)
         if block.derivation:
@@ -296,6 +296,11 @@ def _layer(node: Node, parts: Parts) -> LayerPart:
     part = parts[node.mark]
     assert isinstance(part, LayerPart)
     return part
+
+
+def _spelled(argument: Code) -> Code:
+    """Equal code is written once, and as constants `True`, 1 and 1.0 would be equal."""
+    return Text(printing.flat(argument)) if isinstance(argument, Constant) else argument
 
 
 def _function(layer: LayerPart) -> Code:
