@@ -39,6 +39,9 @@ def generate(
     """`origins` says where to import `extern` layers from. With None, the caller sets them."""
     file = Definitions(origins or {})
     name = ClassWriter(graph, file).write()
+    if freed := file.needlessly_avoided(name):  # Only now is it known which helpers it needs.
+        file = Definitions(origins or {}, freed)
+        name = ClassWriter(graph, file).write()
     imports, definitions = file.needed_by(name)
     if file.layers and origins is not None:
         imports += "\n\n" + "\n".join(_imports(file.layers))

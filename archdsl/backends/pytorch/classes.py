@@ -67,9 +67,9 @@ class ClassWriter:
         constructor = Constructor(network, self._file)
         lines, root = constructor.lines(), network.variants[0].block
         optional = [each in graph.optional for each in graph.input_names]
-        lines += method(
-            root, constructor.statements, self._file.locals(), graph.input_names[1:], optional
-        )
+        steps, others = constructor.statements, graph.input_names[1:]
+        calls = [function for step in steps for function in printing.functions(step.code)]
+        lines += method(root, steps, self._file.forward_locals(others, calls), others, optional)
         return self._file.add_class("", lines, constructor.uses, name)
 
     def _variant(self, form: Form, block: Block) -> Variant:

@@ -50,14 +50,20 @@ def _needs(name: str) -> frozenset[str]:
     return frozenset(_GLOBAL_NAME.findall(_STRINGS_AND_COMMENTS.sub('""', _definitions()[name])))
 
 
-def needed_by(functions: Iterable[str]) -> Needed:
-    """What a file must hold to call these, which may be dotted."""
+def reached_from(functions: Iterable[str]) -> set[str]:
+    """The globals that it takes to call these, which may be dotted."""
     definitions, used = _definitions(), set[str]()
     pending = {function.partition(".")[0] for function in functions}
     while pending:
         used.add(name := pending.pop())
         if name in definitions:
             pending |= _needs(name) - used
+    return used
+
+
+def needed_by(functions: Iterable[str]) -> Needed:
+    """What a file must hold to call these."""
+    definitions, used = _definitions(), reached_from(functions)
     groups = [
         "\n".join([line for name, line in group.items() if name in used]) for group in _IMPORTS
     ]

@@ -196,3 +196,26 @@ def test_inserting_a_stage_leaves_the_other_keys_alone():
     }"""
     before, after = (archdsl.parse(text, extra=e).to_torch().state_dict() for e in (False, True))
     assert [key for key in after if not key.startswith("between.")] == list(before)
+
+
+@pytest.mark.parametrize("name", ["rotate", "whole", "math", "check_sizes", "speed_up", "half"])
+def test_an_input_keeps_its_name_beside_a_helper_or_function_that_has_it(name):
+    body = f"input 3x4x4\ninput {name}: 3x4x4\nconcat(identity, {name}) -> conv(w / 2, 1)"
+    half = "let half(a) = round(a / 2)"
+    model = archdsl.parse(f"{half}\nnetwork N(w = 4) {{\n{body}\n}}").to_torch()
+    x = torch.randn(1, 3, 4, 4)
+    assert model(x, **{name: x}).shape == (1, 2, 4, 4)
+
+
+def test_an_input_never_hides_a_helper_that_forward_calls():
+    body = "input 3x4x4\ninput count_up: [3]\nindices(3) + count_up"
+    model = archdsl.parse(f"network N {{\n{body}\n}}").to_torch()
+    assert model(torch.ones(1, 3, 4, 4), torch.ones(1, 3)).tolist() == [[1, 2, 3]]
+
+
+def test_a_class_gives_way_only_to_a_helper_that_its_file_needs():
+    text = "block learned {{ conv(3, 1) }}\nnetwork Embedding {{\ninput 3x4x4\nlearned\n{}\n}}"
+    for ending, inner in [("relu", "Learned"), ("identity * parameter(3)", "Learned_")]:
+        model = archdsl.parse(text.format(ending)).to_torch()
+        assert [type(each).__name__ for each in (model, model.learned1)] == ["Embedding", inner]
+        assert model(torch.ones(1, 3, 4, 4)).shape == (1, 3, 4, 4)
