@@ -154,7 +154,8 @@ class Runner(Context):
         defaults: Defaults,
         span: Span,
     ) -> int:
-        kind, inputs = layer.op, [x]
+        kind = layer.op
+        inputs = [into.members(x)[0] if kind.is_free else x]  # Any stream has the batch's size.
         if kind.branches:
             chains, (least, most) = arguments.get(BRANCHES, ()), kind.branches
             inputs = [self.apply(chain, into, x, defaults, span) for chain in chains]

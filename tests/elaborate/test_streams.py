@@ -54,3 +54,14 @@ def test_a_backbone_ends_at_streams_and_keeps_their_keys(label, count):
 
 def test_a_networks_input_line_needs_no_space():
     assert archdsl.parse("network N {\ninput[5]\nlinear(2)\n}").params == 12
+
+
+@pytest.mark.parametrize(
+    ("source", "a", "b"),
+    [("parameter(2, init = 3)", 3, 3), ("constant([2, 5])", 2, 5), ("indices(2)", 0, 1)],
+)
+def test_a_block_on_streams_has_tensors_of_its_own(source, a, b):
+    terms = "input[0] * (w -> channel_slice(0, 1)) + input[1] * (w -> channel_slice(1, 2))"
+    net = network("[relu, tanh] -> mix", f"block mix {{\nw: {source}\n{terms}\n}}")
+    x = torch.randn(2, 4, 8, 8)
+    torch.testing.assert_close(net.to_torch()(x), a * x.relu() + b * x.tanh())
