@@ -44,15 +44,20 @@ _INTRINSICS = {
     "identity": "Passes its input on.",
     "none": "As the shortcut of a `residual`: no shortcut, which gives the plain network.",
 }
+_REDUCES = (
+    " of some numbers or of a list, and of tensors value by value. "
+    'As a step, `{}("channels")` reduces over the axes that it names, as `mean` does.'
+)
 _FUNCTIONS = {
     "floor(value, multiple = 1)": "Rounds down to a multiple.",
     "ceil(value, multiple = 1)": "Rounds up to a multiple.",
     "round(value, multiple = 1)": "Rounds to the nearest multiple. Halves go up.",
-    "min(a, b, …)": "The smallest of some numbers, or of a list.",
-    "max(a, b, …)": "The largest of some numbers, or of a list.",
-    "sum(a, b, …)": "The total of some numbers, or of a list.",
-    "abs(value)": "The number without its sign.",
-    "log(value)": "The natural logarithm. It is approximate: round it to get a whole number.",
+    "min(a, b, …)": "The smallest" + _REDUCES.format("min"),
+    "max(a, b, …)": "The largest" + _REDUCES.format("max"),
+    "sum(a, b, …)": "The total" + _REDUCES.format("sum"),
+    "abs(value)": "A number without its sign, or each value of a tensor.",
+    "log(value)": "The natural logarithm of a number, or of each value of a tensor. "
+    "It is approximate: round it to get a whole number.",
     "sqrt(value)": "The square root of a number, or of each value of a tensor.",
     "exp(value)": "e to the power of a number, or of each value of a tensor.",
     "sin(value)": "The sine of a number, or of each value of a tensor.",

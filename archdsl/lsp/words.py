@@ -48,9 +48,17 @@ class Word:
             return self.head.text == "stage" and self.before.is_value_end
         if self.text == "input" and self.after.kind in ("SIGN", "MULTIPLY", "POWER"):
             return False
+        if self.text == "input" and self.after.start == self.end and self._is_in_block():
+            return False  # As in `input[0]`.
         if self.text in STATEMENT_WORDS and self.head is self:
             return self.after.head is self and self.after.text not in ("->", ".", "{", "}")
         return self.text in RESERVED
+
+    def _is_in_block(self) -> bool:
+        outermost = self
+        while outermost.parent:
+            outermost = outermost.parent
+        return outermost.head.text == "block"
 
     @property
     def is_value_end(self) -> bool:

@@ -12,6 +12,7 @@ from archdsl.lsp.completion import call_at, complete
 from archdsl.lsp.names import Names
 from archdsl.lsp.symbols import outline
 from archdsl.syntax import tree
+from archdsl.syntax.format import format_source
 from archdsl.syntax.parser import lex, parse_file
 from archdsl.syntax.tokens import RESERVED, STATEMENT_WORDS
 
@@ -72,3 +73,22 @@ def test_any_text_gets_an_answer_within_it(seeds):
                 assert found[0].start <= offset <= found[0].end, seed
             if call := call_at(names, source, offset):
                 assert call[1] is None or call[1] in call[0].parameters, seed
+
+
+def meaning(text, word):
+    return Names([]).at(Source("typed.arch", text), text.index(word))[1]
+
+
+def test_input_is_indexed_in_a_block_and_declared_in_a_network():
+    text = "block b {\n  input[0] -> relu\n}\nnetwork N {\n  input[784]\n}\n"
+    assert [meaning(text, word).kind for word in ("input[0]", "input[784]")] == ["label", "keyword"]
+    formatted = format_source(Source("typed.arch", text))
+    assert "  input[0] -> relu\n" in formatted and "  input [784]\n" in formatted
+
+
+def test_shared_chains_externs_and_reductions_have_help():
+    text = 'extern gain\nnetwork N {\nshared f = linear(2)\nf -> gain -> sum("length")\n}'
+    assert meaning(text, "f ->").signature == "shared f = linear(2)"
+    assert meaning(text, "gain ->").signature == "extern gain"
+    for name in ("sum", "min", "max"):
+        assert f'`{name}("channels")` reduces over' in meaning(text.replace("sum", name), name).doc
