@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from archdsl.capture import Trace, Value
 from archdsl.importer.lift import tidy
 from archdsl.importer.lift.flow import enclosing
+from archdsl.importer.lift.modes import calls_alike, require_alike
+from archdsl.importer.lift.refitting import hides_axes, refitted
 from archdsl.importer.lift.views import Refusal
 from archdsl.importer.lift.walk import Walk
 from archdsl.importer.listing import Inexpressible, Listing, Step
 from archdsl.ir.op import Op
-from archdsl.ir.ops.activations import Dropout, DropPath, Times
 
 
 def lift(
@@ -21,17 +23,23 @@ def lift(
     training: Trace | None = None,
     other: Trace | None = None,
     opaque: Collection[str] = (),
+    other_training: Callable[[], Trace] | None = None,
 ) -> Listing:
     """From traces of one module on at least two samples, whose results are the same dict.
 
     Buffers need their values. `other` is on another batch and, if the module takes them, other
     sides: it tells the sizes that are fixed from those that follow the input. The calls of the
-    modules at the `opaque` paths become one step each. Raises Inexpressible.
+    modules at the `opaque` paths become one step each. `other_training` traces the other input in
+    training, in case the example is too small to show all that happens. Raises Inexpressible.
     """
     if not training:
         return _listing(evaluation, other, opaque, False)
     listing = _listing(training, other, opaque, True)
-    _require_alike(listing, _listing(evaluation, other, opaque, False))
+    if not calls_alike(training, evaluation, listing):
+        require_alike(listing, _listing(evaluation, other, opaque, False))
+    if other and other_training and (listing.held or hides_axes(evaluation, other)):
+        with suppress(Inexpressible):
+            return refitted(_listing(other_training(), training, opaque, True), listing) or listing
     return listing
 
 
@@ -87,37 +95,3 @@ def _shared_wrongly(steps: Sequence[Step]) -> Iterator[Inexpressible]:
             parts.setdefault(key[0], set()).add(key[1] == 0)
             if owners.setdefault(key, (step.op, keys)) != (step.op, keys) or len(parts[key[0]]) > 1:
                 yield Inexpressible(step.scope, f"uses `{key[0]}` in two different ways")
-
-
-def _in_evaluation(listing: Listing) -> list[tuple[Step, Any]]:
-    """Each step with what it computes there, from which tensors."""
-    numbers = {tensor: place for place, tensor in enumerate(listing.inputs.values())}
-    found: list[tuple[Step, Any]] = []
-    for step in listing.steps:
-        op = step.op
-        if isinstance(op, DropPath) and not op.rescale and op.p:
-            op = Times(factor=1 - op.p)
-        if isinstance(op, Dropout | DropPath):
-            numbers[step.outputs[0]] = numbers[step.inputs[0]]
-            continue
-        options = {
-            k: round(v, 9) if type(v) is float else v
-            for k, v in op.values.items()
-            if k != "dropout"
-        }
-        inputs = [numbers[t] for port, t in enumerate(step.inputs) if port not in op.size_ports]
-        keys = [stored.key for stored in step.weights.values()]
-        found.append((step, hash((op.name, repr(options), *inputs, *keys))))
-        numbers |= {tensor: hash((found[-1][1], port)) for port, tensor in enumerate(step.outputs)}
-    return found
-
-
-def _require_alike(trained: Listing, served: Listing) -> None:
-    first, second = _in_evaluation(trained), _in_evaluation(served)
-    for own, other in (first, second), (second, first):
-        known = {number for _, number in other}
-        for step, number in own:
-            if number not in known:
-                raise Inexpressible(
-                    step.scope, "computes something else in evaluation than in training"
-                )

@@ -11,11 +11,12 @@ from archdsl.capture import Value
 from archdsl.importer.lift.arranging import (
     MOST_AXES,
     arranged,
-    matched,
+    in_windows,
     on_channels,
     out_of_windows,
     settled,
 )
+from archdsl.importer.lift.factoring import matched
 from archdsl.importer.lift.flow import Source, name_of
 from archdsl.importer.lift.lifter import Lifter, rule
 from archdsl.importer.lift.moves import expanded, numbers
@@ -27,6 +28,7 @@ from archdsl.importer.lift.views import (
     flat,
     has_batch,
     size_of,
+    unbatched,
 )
 from archdsl.ir.op import Op
 from archdsl.ir.ops import OPS
@@ -114,6 +116,18 @@ def combined(lifter: Lifter, name: str, first: View, second: View) -> View:
             for pair in zip(*[v.axes for v in views], strict=True)
         ]
     )
+
+    for own, theirs in (0, 1), (1, 0):
+        view, atoms = views[own], unbatched(flat(views[own].axes))
+        is_cut = view.kind is Windows and flat(view.layout) == atoms
+        if (
+            is_cut
+            and views[theirs].kind is not Windows
+            and {*flat(views[theirs].layout)} == {*atoms}
+        ):
+            half = len(view.layout) // 2
+            parts = flat(view.layout[:half]), flat(view.layout[half:-1]), view.channels
+            views[theirs] = in_windows(lifter, views[theirs], *parts)
 
     def weight(view: View) -> tuple[object, ...]:
         return size_of(flat(view.layout)), has_batch(flat(view.axes)), view.axes[1:] == view.layout

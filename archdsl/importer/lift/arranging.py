@@ -11,12 +11,9 @@ from archdsl.importer.lift.views import (
     Group,
     Groups,
     Refusal,
-    Tangled,
     View,
-    cut,
     flat,
     has_batch,
-    holds_run,
     renamed,
     runs,
     size_of,
@@ -28,7 +25,7 @@ from archdsl.ir.ops.axes import Roll
 from archdsl.ir.ops.channels import ChannelShuffle, Flatten, Reshape
 from archdsl.ir.ops.elementwise import ToPower
 from archdsl.ir.ops.patterned import Einsum, Rearrange
-from archdsl.ir.ops.resizing import PixelShuffle, PixelUnshuffle
+from archdsl.ir.ops.resizing import PixelShuffle, PixelUnshuffle, ZeroPad
 from archdsl.ir.ops.sources import Indices
 from archdsl.ir.ops.token_windows import JoinWindows, ToWindows
 from archdsl.ir.ops.tokens import MergePatches, ToGrid, ToMap, ToTokens, Transpose
@@ -110,10 +107,8 @@ def _rearranged(lifter: Lifter, view: View, kind: type[Shape], new: Groups) -> T
     given: list[Group] = []
     for group in view.layout:
         own = [starts[atom] for atom in group if atom in starts]
-        own.sort(
-            key=lambda part: (any(atom.follows for atom in part), len(names[part]), size_of(part))
-        )
-        given += own[:-1]
+        free = max(own, key=lambda part: any(atom.follows for atom in part), default=())
+        given += [part for part in own if part is not free]
     options: dict[str, object] = {"pattern": f"b {term(view.layout)} -> b {term(new)}"}
     if given:
         options |= {"names": " ".join(map(names.__getitem__, given))}
@@ -128,14 +123,16 @@ def _rearranged(lifter: Lifter, view: View, kind: type[Shape], new: Groups) -> T
 
 
 def _placed(lifter: Lifter, view: View, op: Op, layout: Groups, *more: Tensor) -> View:
-    placed = replace(view, tensor=lifter.move(op, view, *more), layout=layout)
+    step = lifter.made_by(view, ToGrid) if isinstance(op, ToMap) and not more else None
+    tensor = step.inputs[0] if step else lifter.move(op, view, *more)
+    placed = replace(view, tensor=tensor, layout=layout)
     lifter.note_sides(placed)
     return placed
 
 
 def _sides_regained(lifter: Lifter, view: View, new: Groups) -> View | None:
     """A sequence as a map, if the new layout parts sides that both follow the input."""
-    if len(view.layout) != 2 or not view.origin:
+    if len(view.layout) != 2:
         return None
     order, sides = view.positions[0], list[Group]()
     for atom in order:
@@ -197,8 +194,41 @@ def out_of_windows(lifter: Lifter, view: View) -> View:
     half = len(view.layout) // 2
     pairs = zip(view.layout[:half], view.layout[half:-1], strict=True)
     sides = [inner + outer if interleaved else outer + inner for outer, inner in pairs]
-    op = JoinWindows(interleaved=interleaved)
-    return _placed(lifter, view, op, (*sides, view.channels), grid)
+    layout, op = (*sides, view.channels), JoinWindows(interleaved=interleaved)
+    zeros = [size_of(side) - size for side, size in zip(sides, grid.shape, strict=False)]
+    if not any(zeros):
+        return _placed(lifter, view, op, layout, grid)
+    return View(padded_grid(lifter, lifter.move(op, view, grid), zeros), layout, view.axes)
+
+
+def padded_grid(lifter: Lifter, grid: Tensor, zeros: Sequence[int]) -> Tensor:
+    """With zeros at the end of each side."""
+    for op in (ToMap(), ZeroPad(before=(0,), after=tuple(zeros)), ToGrid()) if any(zeros) else ():
+        grid = lifter.emit(op, grid)
+    return grid
+
+
+def unpadded_grid(lifter: Lifter, grid: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
+    """Undoes `padded_grid`."""
+    last = lifter.maker.get(grid)
+    step = (
+        lifter.maker.get(last.inputs[0])
+        if last and isinstance(last.op, ToGrid | ToTokens)
+        else None
+    )
+    if (
+        not step
+        or type(step.op) is not ZeroPad
+        or any(step.op.before)
+        or len(grid.shape) != len(step.op.after) + 1
+    ):
+        return None
+    first = lifter.maker.get(step.inputs[0])
+    if first and isinstance(first.op, ToMap) and len(first.inputs) == 1:
+        return first.inputs[0], step.op.after
+    return lifter.add(ToGrid(), step.inputs, step.scope, lifter.times[step], {}).outputs[
+        0
+    ], step.op.after
 
 
 def in_windows(lifter: Lifter, view: View, counts: Group, window: Group, channels: Group) -> View:
@@ -223,6 +253,10 @@ def in_windows(lifter: Lifter, view: View, counts: Group, window: Group, channel
     grid = arranged(lifter, view, Tokens, (*sides, channels))
     fixed = outer if interleaved else inner
     size, shift = tuple(map(size_of, fixed)), [0] * len(sides)
+    if not interleaved and (found := unpadded_grid(lifter, grid.tensor)):
+        pairs = zip(found[0].shape, found[1], size, strict=False)
+        if all(zeros < length <= side for side, zeros, length in pairs):
+            grid = replace(grid, tensor=found[0])
     while not interleaved and (step := lifter.made_by(grid, Roll)):
         assert isinstance(step.op, Roll)
         place = step.op.axis(grid.tensor.shape)
@@ -321,79 +355,3 @@ def on_channels(lifter: Lifter, view: View, dim: int, takes: Sequence[type[Shape
 
 def parts_in(order: Group, parts: Iterable[Group]) -> list[Group]:
     return sorted(parts, key=lambda part: order.index(part[0]))
-
-
-def fused(lifter: Lifter, view: View, run: Group) -> View:
-    """With one atom in the place of these neighbours."""
-    if len(run) < 2:
-        return view
-    if has_batch(run):
-        raise Refusal("mixes the batch with other axes")
-    if not holds_run(view.layout, run) and not set(run).isdisjoint(flat(view.layout)):
-        view = settled(lifter, view)
-    if not holds_run(view.layout, run) and not set(run).isdisjoint(flat(view.layout)):
-        view = out_of_windows(lifter, view)
-        rest = [tuple([atom for atom in group if atom not in run]) for group in view.positions]
-        channels = tuple([atom for atom in view.channels if atom not in run])
-        if channels == view.channels and channels:
-            sides = (*squeezed(rest, MOST_AXES - 2), run)
-        else:
-            sides, channels = squeezed([*rest, channels], MOST_AXES - 1), run
-        layout = (*sides, channels) if view.kind is Tokens else (channels, *sides)
-        view = arranged(lifter, view, view.kind, layout)
-    return view.joining(run)
-
-
-def reshaped(
-    lifter: Lifter, view: View, sizes: Sequence[int], others: Sequence[int] | None = None
-) -> View:
-    while True:
-        atoms = flat(view.axes)
-        try:
-            pieces, axes = cut(atoms, sizes, others or sizes)
-        except Tangled as tangle:
-            view = fused(lifter, view, tangle.run)
-        else:
-            return view.renaming(dict(zip(atoms, pieces, strict=True))).having(axes)
-
-
-def matched(
-    lifter: Lifter, views: Sequence[View], labels: Sequence[Sequence[object]]
-) -> list[View]:
-    """The views with the same atoms in all axes of one label, except where an axis has size 1."""
-    if len({(view.axes, *own) for view, own in zip(views, labels, strict=True)}) == 1:
-        return list(views)
-    views = [
-        view.renaming({a: (Atom(a.size, a.other),) for a in unbatched(flat(view.axes))})
-        for view in views
-    ]
-    for label in dict.fromkeys([label for each in labels for label in each]):
-        places = [(i, list(each).index(label)) for i, each in enumerate(labels) if label in each]
-        places = [(i, dim) for i, dim in places if views[i].axes[dim]]
-        for i, dim in places[1:]:
-            _match(lifter, views, places[0], (i, dim))
-    return views
-
-
-def _match(lifter: Lifter, views: list[View], *places: tuple[int, int]) -> None:
-    (first, first_dim), (second, second_dim) = places
-    a, b = views[first].axes[first_dim], views[second].axes[second_dim]
-    try:
-        own, theirs = [[atom.size for atom in group] for group in (a, b)]
-        pieces, _ = cut(a, theirs, [atom.other for atom in b])
-        counterparts, _ = cut(b, own, [atom.other for atom in a])
-    except Tangled:
-        views[second] = fused(lifter, views[second], unbatched(b))
-        if len(unbatched(b)) < 2:
-            raise Refusal("mixes the batch with other axes") from None
-        return _match(lifter, views, *places)
-    real = {atom for view in views for atom in flat(view.layout)}
-    new = dict(zip(a + b, pieces + counterparts, strict=True))
-    real |= {piece for atom in real & new.keys() for piece in new[atom]}
-    same: dict[Atom, Group] = {}
-    for x, y in zip(flat(pieces), flat(counterparts), strict=True):
-        if (x.is_batch and y in real) or (y.is_batch and x in real):
-            raise Refusal("mixes the batch with other axes")
-        same[x] = same[y] = (y if y.is_batch or (y.follows and not x.follows) else x,)
-    views[:] = [view.renaming(new).renaming(same) for view in views]
-    return None

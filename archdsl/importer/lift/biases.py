@@ -12,7 +12,8 @@ import torch
 from archdsl.backends.pytorch.library.attention import offset_index, shift_mask
 from archdsl.capture import Value
 from archdsl.importer.lift.arithmetic import combined
-from archdsl.importer.lift.arranging import arranged, matched, reshaped
+from archdsl.importer.lift.arranging import arranged
+from archdsl.importer.lift.factoring import matched, reshaped
 from archdsl.importer.lift.flow import MOVES, Selection, Source, tags
 from archdsl.importer.lift.lifter import Lifter
 from archdsl.importer.lift.moves import expanded

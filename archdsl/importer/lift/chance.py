@@ -11,7 +11,7 @@ from archdsl.importer.lift.arranging import as_in_source
 from archdsl.importer.lift.flow import KEEPS_VALUES, RESHAPES, Flow, Source, name_of
 from archdsl.importer.lift.lifter import Lifter, rule
 from archdsl.importer.lift.views import Refusal, View, flat, unbatched
-from archdsl.ir.ops.activations import Dropout, DropPath, Times
+from archdsl.ir.ops.activations import Dropout, DropPath
 from archdsl.ir.ops.elementwise import OverNumber
 from archdsl.ir.shapes import Map
 
@@ -67,6 +67,8 @@ def masked(lifter: Lifter, input: object, other: object) -> View | None:
     pairs = [(a, b) for a, b in pairs if flow.source(b) == Source.CHANCE]
     if not pairs:
         return None
+    if not lifter.training:
+        raise Refusal("draws random numbers in evaluation")
     tensor, mask = pairs[0]
     draw, view = _draw(flow, mask), lifter.view(tensor)
     if not draw or not draw.chance or not 0 < draw.chance <= 1 or len(flow.readers[mask]) > 1:
@@ -82,9 +84,8 @@ def masked(lifter: Lifter, input: object, other: object) -> View | None:
     atoms = flat([group for group, size in zip(view.axes, shape, strict=True) if size > 1])
     if not unbatched(atoms) and (rescales or draw.scale == 1):
         return applied(lifter, view, DropPath(p=p, per_sample=bool(atoms), rescale=rescales))
-    if shape == view.shape and not view.repeated:
-        more = [] if rescales else [Times(factor=draw.scale * draw.chance)]
-        return applied(lifter, view, Dropout(p=p), *more)
+    if shape == view.shape and rescales and not view.repeated:
+        return applied(lifter, view, Dropout(p=p))
     raise Refusal("drops parts of a tensor in a way that is neither dropout nor stochastic depth")
 
 

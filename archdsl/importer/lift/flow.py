@@ -74,6 +74,10 @@ def operands(call: Call) -> tuple[Value, ...]:
     return call.inputs[1:] if _SIZE_OF_FIRST.fullmatch(call.name) else call.inputs
 
 
+def is_draw(call: Call) -> bool:
+    return bool(_DRAWS.search(call.name))
+
+
 def enclosing(scope: Scope | None) -> Iterator[Scope]:
     while scope:
         yield scope
@@ -106,6 +110,12 @@ def _places(calls: Iterable[Call]) -> Iterator[tuple[tuple[Any, ...], Call]]:
             yield (*key, place, len(own), *[len(value.shape) for value in call.outputs]), call
 
 
+def twins(trace: Trace, other: Trace) -> dict[Call, Call]:
+    """Each call as it was made in the other pass."""
+    theirs = dict(_places(other.calls))
+    return {call: theirs[key] for key, call in _places(trace.calls) if key in theirs}
+
+
 class Flow:
     """`calls` are those that bear on the `outputs`. `larger` is a trace on a larger input."""
 
@@ -119,8 +129,7 @@ class Flow:
         self._constants: dict[Value, torch.Tensor] = {}
         for call in self.calls:
             self._follow(call)
-        twins = dict(_places(larger.calls if larger else ()))
-        self.twin = {call: twins[key] for key, call in _places(trace.calls) if key in twins}
+        self.twin = twins(trace, larger) if larger else {}
         pairs = [(call.outputs, twin.outputs) for call, twin in self.twin.items()]
         pairs += [(trace.inputs, larger.inputs)] if larger else []
         self.larger = {a: b.shape for pair in pairs for a, b in zip(*pair, strict=True)}
@@ -136,7 +145,7 @@ class Flow:
             self.readers.setdefault(value, []).append(call)
         sources = [self.source(value) for value in read]
         sources += [self._sources.get(value.root, Source.CONSTANT) for value in read]
-        source = max([*sources, Source.CHANCE if _DRAWS.search(call.name) else Source.CONSTANT])
+        source = max([*sources, Source.CHANCE if is_draw(call) else Source.CONSTANT])
         if call.name.startswith("dropout") and max(sources) == Source.WEIGHT:
             source = Source.WEIGHT if call.kwargs.get("p") == 0 else Source.CHANCE
         self._sources |= dict.fromkeys(call.outputs, source)
@@ -268,9 +277,16 @@ def shortest(table: torch.Tensor) -> list[float]:
 
 def needed(trace: Trace, outputs: Iterable[Value]) -> list[Call]:
     """With every call that gives Python a number, as the module may have branched on it."""
-    roots, calls = {value.root for value in outputs}, []
+    roots, calls = {value.root for value in outputs}, list[Call]()
     for call in reversed(trace.calls):
-        if not call.outputs or any(value.root in roots for value in call.outputs):
+        is_read = not call.outputs or any(value.root in roots for value in call.outputs)
+        if is_read or (calls and gives_size(call, calls[-1])):
             calls.append(call)
             roots.update([value.root for value in call.inputs])
     return calls[::-1]
+
+
+def gives_size(call: Call, after: Call) -> bool:
+    """Whether a call may be made only for the size of its result, to resize a map to."""
+    is_resized = after.name == "interpolate" and after.kwargs.get("size") is not None
+    return is_resized and call.outputs[0].shape[2:] == after.outputs[0].shape[2:]

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from archdsl.backends.pytorch.library.attention import rotate
 from archdsl.capture import Call, Value
 from archdsl.importer.lift.arithmetic import POINTWISE, applied
-from archdsl.importer.lift.arranging import arranged, on_channels, reshaped
+from archdsl.importer.lift.arranging import arranged, on_channels
+from archdsl.importer.lift.factoring import reshaped
 from archdsl.importer.lift.flow import (
     KEEPS_VALUES,
     MOVES,
@@ -25,7 +26,7 @@ from archdsl.importer.lift.flow import (
 )
 from archdsl.importer.lift.lifter import Lifter, rule
 from archdsl.importer.lift.sliding import conv_of, slid, with_bias
-from archdsl.importer.lift.views import View, flat, has_batch, unbatched
+from archdsl.importer.lift.views import View
 from archdsl.importer.listing import Stored
 from archdsl.ir.op import Op
 from archdsl.ir.ops import activations as act
@@ -142,37 +143,47 @@ def norm(lifter: Lifter, input: object, other: object) -> View | None:
 
 
 def _base_of(before: torch.Tensor, after: torch.Tensor) -> float:
-    """From the second token of the first head, and the pair that turns second fastest."""
+    """From the second token, and the pair that turns second fastest."""
     half = before.shape[-1] // 2
-    pairs = [torch.complex(x[0, 1, 0, 1], x[0, 1, 0, half + 1]) for x in (before, after)]
-    angle = float((pairs[1] / pairs[0]).angle())
+    pairs = [torch.complex(x[0, 1, :, 1], x[0, 1, :, half + 1]) for x in (before, after)]
+    angle = float((pairs[1] * pairs[0].conj()).sum().angle())
     return float(f"{angle**-half:.3g}") if 1e-3 < angle < 1 and -half * log(angle) < 99 else 0
+
+
+def _turning(flow: Flow, calls: list[Call], start: Value, end: Value) -> tuple[int, float] | None:
+    """The axis of the tokens and the base, if these calls are rotary positions."""
+    x = _trial(*start.shape).float()
+    y, x = flow.run(calls, {start: x}, end), x.reshape(end.shape)
+    for dim in 2, 1:
+        before, after = (each[:1].movedim(dim, 1) for each in (x, y))
+        base = end.shape[dim] > 1 and _base_of(before, after)
+        if base and _close(
+            rotate(before.flatten(2), before.shape[2], base), after.flatten(2), 2e-3
+        ):
+            return dim, base
+    return None
 
 
 @rule("add cat", first=True)
 def rotary(lifter: Lifter, *_: object, **__: object) -> View | None:
     flow, end = lifter.flow, lifter.call.outputs[0]
-    if len(end.shape) != 4 or end.shape[-1] % 2 or end.shape[-1] < 4 or min(end.shape) < 1:
+    if len(end.shape) != 4 or end.shape[-1] % 2 or end.shape[-1] < 4:
         return None
     for start, calls in _formulas(flow, end, _TURNS):
-        has_tables = sum(name_of(call) == "mul" for call in calls) in (2, 4)
-        if not has_tables or prod(start.shape) != prod(end.shape) or not _is_alone(flow, calls):
+        tables = [flow.constant(v) for c in calls if name_of(c) == "mul" for v in c.inputs]
+        sums = [float(table.sum()) for table in tables if table is not None and table.numel() > 1]
+        if len(sums) not in (2, 4) or prod(start.shape) != prod(end.shape):
             continue
-        x = _trial(*start.shape)
-        y, x = flow.run(calls, {start: x}, end), x.reshape(end.shape)
-        for dim in (2, 1) if start.shape[0] == end.shape[0] else ():
-            before, after = (each.movedim(dim, 1) for each in (x, y))
-            base = end.shape[dim] > 1 and _base_of(before, after)
-            heads = before.shape[2]
-            if base and _close(rotate(before.flatten(2), heads, base), after.flatten(2), 2e-3):
-                view = reshaped(lifter, lifter.view(start), end.shape, lifter.others)
-                if unbatched(view.axes[0]) or has_batch(flat(view.axes[1:])):
-                    return None
-                view = arranged(
-                    lifter, view, Tokens, (view.axes[dim], view.axes[3 - dim] + view.axes[3])
-                )
-                return view.on(lifter.emit(Rotary(heads=heads, base=base), view.tensor))
-        return None
+        key = repr([sums, *[(call.name, call.args, call.kwargs) for call in calls]])
+        if key not in lifter.turnings:
+            lifter.turnings[key] = _turning(flow, calls, start, end)
+        if not (found := lifter.turnings[key]):
+            return None
+        (dim, base), view = found, reshaped(lifter, lifter.view(start), end.shape, lifter.others)
+        if view.axes[0] != (lifter.batch,):
+            return None
+        view = arranged(lifter, view, Tokens, (view.axes[dim], view.axes[3 - dim] + view.axes[3]))
+        return view.on(lifter.emit(Rotary(heads=end.shape[3 - dim], base=base), view.tensor))
     return None
 
 

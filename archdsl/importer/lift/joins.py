@@ -9,15 +9,16 @@ from typing import Any
 import torch
 
 from archdsl.capture import Value, leaves
+from archdsl.importer.lift.arithmetic import with_number
 from archdsl.importer.lift.arranging import (
+    MOST_AXES,
     arranged,
     as_in_source,
-    fused,
-    matched,
     out_of_windows,
-    reshaped,
     settled,
+    squeezed,
 )
+from archdsl.importer.lift.factoring import fused, matched, reshaped
 from archdsl.importer.lift.flow import Source
 from archdsl.importer.lift.lifter import Lifter, rule
 from archdsl.importer.lift.moves import expanded
@@ -31,7 +32,6 @@ from archdsl.importer.lift.views import (
     has_batch,
     other_of,
     size_of,
-    unbatched,
     with_item,
 )
 from archdsl.ir.ops.axes import Join
@@ -203,12 +203,17 @@ def padded(lifter: Lifter, view: View, edges: Sequence[tuple[int, int]], mode: s
     if has_batch(flat(wanted)):
         raise Refusal("pads the batch")
     view = out_of_windows(lifter, view)
+    real = flat(view.layout)
     if all(group and group in view.positions for group in wanted):
         view = arranged(lifter, view, Map, (view.channels, *view.positions))
         places = [view.positions.index(group) for group in wanted]
     else:
-        rest = unbatched(flat([g for dim, g in enumerate(view.axes) if dim not in dims]))
-        view, places = arranged(lifter, view, Map, (rest, *wanted)), list(range(len(dims)))
+        others = [
+            tuple([a for a in g if a in real]) for d, g in enumerate(view.axes) if d not in dims
+        ]
+        rest = squeezed(others, MOST_AXES - len(dims)) or ((),)
+        view = arranged(lifter, view, Map, (*rest, *wanted))
+        places = [len(rest) - 1 + place for place in range(len(dims))]
     before, after = ([0] * len(view.positions) for _ in "ab")
     layout, axes = list(view.layout), list(view.axes)
     for dim, place in zip(dims, places, strict=True):
@@ -233,8 +238,11 @@ def pad(
         view, edges[dim] = sliced(lifter, view, dim, own, other), (max(before, 0), max(after, 0))
     if not any(map(any, edges)):
         return view
+    if value and abs(value) > 1:
+        raise Refusal(f"pads with {value}")
     if value:
-        return _bordered(lifter, view, edges, value)
+        view = padded(lifter, with_number(lifter, "sub", view, value), edges, mode)
+        return with_number(lifter, "add", view, value)
     is_map = view.kind is Map and view.axes[1:] == view.layout
     if is_map and mode == "constant" and not any(map(any, edges[:1] + edges[2:])):
         return _widened(lifter, view, edges[1][0])
@@ -244,23 +252,15 @@ def pad(
     return view
 
 
-def _bordered(lifter: Lifter, view: View, edges: Sequence[tuple[int, int]], fill: float) -> View:
-    limits = torch.finfo(torch.float32)
-    number = torch.tensor(fill).clamp(limits.min / 2, limits.max / 2)
-    for dim, counts in enumerate(edges):
-        shapes = [(*view.shape[:dim], count, *view.shape[dim + 1 :]) for count in counts]
-        before, after = ([table_view(lifter, number.expand(s))] if s[dim] else [] for s in shapes)
-        view = joined(lifter, [*before, view, *after], dim)
-    return view
-
-
 @rule("__setitem__")
 def setitem(lifter: Lifter, input: Value, index: object, value: object) -> View | None:
     """Where one run of one axis is set."""
     items, view = spelled_out(index, len(input.shape)), lifter.view(input)
-    dims = [dim for dim, item in enumerate(items) if item != slice(None)]
-    if len(dims) != 1 or len(items) != len(input.shape) or list(leaves(index, Value)):
+    dims = [dim for dim, item in enumerate(items) if item not in (slice(None), slice(0, None))]
+    if len(dims) > 1 or len(items) != len(input.shape) or list(leaves(index, Value)):
         return None
+    if not dims:
+        return expanded(lifter, lifter.view(value), input.shape, lifter.others)
     (dim,), places = dims, range(input.shape[dims[0]])
     new = (
         table_view(lifter, torch.tensor(value))

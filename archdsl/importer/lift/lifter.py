@@ -70,6 +70,8 @@ class Lifter:
         """The steps that hold a size which the source takes from its input."""
         self.tables: dict[str, Op] = {}
         """The embeddings, by the key of their weight."""
+        self.turnings: dict[str, tuple[int, float] | None] = {}
+        """What was found for each formula that might be rotary positions."""
         self._moved: dict[tuple[Any, ...], Step] = {}
         self._starts: dict[Scope, Call] = {}
         for call in reversed(flow.calls):
@@ -98,7 +100,17 @@ class Lifter:
 
     def like(self, groups: Groups, before: Call | None = None) -> Tensor | None:
         """An earlier tensor with these sides, on both inputs."""
-        for tensor in self.alike.get(sides_of(groups), [])[:1]:
+        wanted = sides_of(groups)
+
+        def is_padded(sides: Sides) -> bool:
+            """Whether the wanted sides are these, with padding on the other input only."""
+            pairs = list(zip(sides, wanted, strict=False))
+            return len(sides) == len(wanted) and all(
+                a == b and b not in (x, y) for (a, x), (b, y) in pairs
+            )
+
+        found = wanted if wanted in self.alike else next(filter(is_padded, self.alike), None)
+        for tensor in self.alike[found][:1] if found else ():
             if self.time_of(tensor) <= self.flow.time[before or self.call]:
                 return tensor
         return None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from archdsl.capture import Value, leaves
-from archdsl.importer.lift.arranging import reshaped
+from archdsl.importer.lift.factoring import reshaped
 from archdsl.importer.lift.flow import KEEPS_VALUES, RESHAPES, Source
 from archdsl.importer.lift.lifter import Lifter, rule
 from archdsl.importer.lift.views import Group, Refusal, View, flat, fresh, has_batch

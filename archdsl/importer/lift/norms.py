@@ -8,7 +8,8 @@ import torch
 
 from archdsl.capture import Value
 from archdsl.importer.lift.arithmetic import combined, standardised
-from archdsl.importer.lift.arranging import arranged, as_in_source, on_channels, reshaped, settled
+from archdsl.importer.lift.arranging import arranged, as_in_source, on_channels, settled
+from archdsl.importer.lift.factoring import reshaped
 from archdsl.importer.lift.flow import Selection, Source
 from archdsl.importer.lift.lifter import Lifter, rule
 from archdsl.importer.lift.moves import numbers

@@ -11,10 +11,10 @@ from archdsl.importer.lift.arranging import (
     MOST_AXES,
     arranged,
     axis_letters,
-    matched,
     on_channels,
     out_of_windows,
 )
+from archdsl.importer.lift.factoring import matched
 from archdsl.importer.lift.flow import Source, name_of, rows, transposed
 from archdsl.importer.lift.lifter import Lifter, rule
 from archdsl.importer.lift.slices import gathered
@@ -60,7 +60,9 @@ def contracted(
     layouts = [view.layout for view in views]
     parts = runs(*layouts, tuple([tuple([a for a in g if a in real]) for g in axes]))
     terms = [_in_order(parts, flat(each)) for each in (*layouts, (result,))]
-    if max(map(len, terms)) > MOST_AXES:
+    starts = {part[0] for part in parts if any(atom.follows for atom in part)}
+    needs_sizes = any(len(starts & {*group}) > 1 for layout in layouts for group in layout)
+    if needs_sizes or max(map(len, terms)) > MOST_AXES:
         by_role: dict[tuple[bool, ...], Group] = {}
         for atom in dict.fromkeys([*result, *flat(map(flat, layouts))]):
             role = tuple([atom in flat(each) for each in (*layouts, (result,))])

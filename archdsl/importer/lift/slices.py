@@ -14,12 +14,13 @@ from archdsl.capture import Value
 from archdsl.importer.lift.arranging import (
     MOST_AXES,
     arranged,
-    fused,
     out_of_windows,
-    reshaped,
+    padded_grid,
     settled,
     squeezed,
+    unpadded_grid,
 )
+from archdsl.importer.lift.factoring import fused, reshaped
 from archdsl.importer.lift.lifter import Lifter, rule
 from archdsl.importer.lift.moves import expanded, numbers
 from archdsl.importer.lift.statics import LONGEST_TABLE, repeats_along
@@ -104,6 +105,14 @@ def sliced(lifter: Lifter, view: View, dim: int, own: range, other: range | None
     if any(each.follows for each in outer + after) or (after and own.step > 1):
         view, outer, after = isolated(lifter, view, (atom,)), (), ()
     axis, inner, groups = place_of(view, atom), size_of(after), size_of(outer)
+    found = (
+        unpadded_grid(lifter, view.tensor)
+        if group == (atom,) and axis != view.channel_axis
+        else None
+    )
+    if found and own == range(found[0].shape[axis]):
+        zeros = [count * (side != axis) for side, count in enumerate(found[1])]
+        return view.on(padded_grid(lifter, found[0], zeros)).renaming({atom: new})
     start, stop, suits = _ends(own, atom.size, other, atom.other)
     is_plain, is_sequence = (
         (groups, own.step) == (1, 1),
@@ -256,6 +265,8 @@ def gathered(lifter: Lifter, view: View, dim: int, index: torch.Tensor) -> View:
         index = index.narrow(axis, 0, 1) if repeats_along(index, axis) else index
     narrow = (*view.shape[:dim], *index.shape, *view.shape[dim + 1 :])
     view = _picked(lifter, view, dim, index.flatten())
+    if view.shape == shape:
+        return view
     others = lifter.others if len(lifter.others) == len(shape) else shape
     return expanded(lifter, reshaped(lifter, view, narrow), shape, others)
 
@@ -264,6 +275,8 @@ def _picked(lifter: Lifter, view: View, dim: int, index: torch.Tensor) -> View:
     size, count, first = view.shape[dim], len(index), int(index[0])
     if torch.equal(index, torch.arange(first, first + count)):
         return sliced(lifter, view, dim, range(first, first + count))
+    if torch.equal(index, torch.arange(size).roll(-first)):
+        return rolled(lifter, view, dim, -first if 2 * first < size else size - first)
     view = fused(lifter, view, view.axes[dim])
     run = view.axes[dim]
     for op in offset_rules(size, count):
@@ -336,21 +349,22 @@ def split(lifter: Lifter, input: Value, *given: Any, dim: int = 0, **_: object) 
     return [sliced(lifter, view, dim, *pair) for pair in zip(own, other, strict=True)]
 
 
+def rolled(lifter: Lifter, view: View, dim: int, shift: int) -> View:
+    if not shift % view.shape[dim]:
+        return view
+    view = isolated(lifter, settled(lifter, view), view.axes[dim])
+    axis, step = view.layout.index(view.axes[dim]), lifter.made_by(view, JoinWindows)
+    if step and isinstance(step.op, JoinWindows) and axis < len(old := step.op.shift):
+        window = step.inputs[0].shape[len(old) + axis]
+        if 0 < shift < window < view.shape[dim] and not (step.op.interleaved or old[axis]):
+            op = JoinWindows(shift=(*old[:axis], shift, *old[axis + 1 :]))
+            return view.on(lifter.emit(op, *step.inputs))
+    return view.on(lifter.emit(Roll(along=axis_name(view, axis), shift=shift), view.tensor))
+
+
 @rule("roll")
 def roll(lifter: Lifter, input: Value, shifts: object, dims: object) -> View:
-    view = settled(lifter, lifter.view(input))
+    view = lifter.view(input)
     for shift, dim in zip(numbers(shifts), numbers(dims), strict=True):
-        if not shift % view.shape[dim]:
-            continue
-        view = isolated(lifter, view, view.axes[dim])
-        axis, step = view.layout.index(view.axes[dim]), lifter.made_by(view, JoinWindows)
-        if step and isinstance(step.op, JoinWindows) and axis < len(step.op.shift):
-            window = step.inputs[0].shape[len(step.op.shift) + axis]
-            if 0 < shift < window < view.shape[dim] and not (
-                step.op.interleaved or step.op.shift[axis]
-            ):
-                shifts = (*step.op.shift[:axis], shift, *step.op.shift[axis + 1 :])
-                view = view.on(lifter.emit(JoinWindows(shift=shifts), *step.inputs))
-                continue
-        view = view.on(lifter.emit(Roll(along=axis_name(view, axis), shift=shift), view.tensor))
+        view = rolled(lifter, view, dim, shift)
     return view

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import inf
+from functools import reduce
+from math import comb, inf
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ import torch
 from archdsl.capture import Call, Value
 from archdsl.capture.recognise import recognise
 from archdsl.importer.lift.arithmetic import combined
-from archdsl.importer.lift.arranging import arranged, reshaped
+from archdsl.importer.lift.arranging import arranged
+from archdsl.importer.lift.factoring import reshaped
 from archdsl.importer.lift.flow import reshaped_weight
 from archdsl.importer.lift.joins import joined, margins, padded
 from archdsl.importer.lift.lifter import Lifter, rule
@@ -77,7 +79,7 @@ def _padding_before(lifter: Lifter, input: Value, op: Sliding, fill: float) -> t
     mode = given.get("mode", "constant")
     if (
         any(op.zeros())
-        or op.values.get("ceil")
+        or (op.values.get("ceil") and not is_unit(op.moves()[0]))
         or (mode == "constant" and (given.get("value") or 0) != fill)
     ):
         return input, op
@@ -90,7 +92,8 @@ def _padding_before(lifter: Lifter, input: Value, op: Sliding, fill: float) -> t
         (Map(each.inputs[0].shape[1:]), margins(len(input.shape), each.args[1]))
         for each in (call, lifter.flow.twin.get(call, call))
     ]
-    for padding in "same", "same_tf", tuple([max(before, 0) for before, _ in seen[0][1][2:]]):
+    rules = ["same", "same_tf"][:: -1 if mode == "constant" and not is_unit(op.moves()[0]) else 1]
+    for padding in *rules, tuple([max(before, 0) for before, _ in seen[0][1][2:]]):
         tried = op.with_values({"padding": padding, **filled})
         if all(
             edges == [(0, 0), (0, 0), *[(z // 2, z - z // 2) for z in tried.zeros_on(shape)]]
@@ -128,11 +131,38 @@ def conv_of(lifter: Lifter, input: Value) -> tuple[Value, Conv]:
     return input, op if any(op.zeros()) else op.with_values({"padding": "valid"})
 
 
+def _blurred(lifter: Lifter, input: Value, op: Conv, table: torch.Tensor) -> View:
+    """A binomial filter on each channel is a run of averages of two."""
+    taps = [torch.tensor([comb(k - 1, i) / 2 ** (k - 1) for i in range(k)]) for k in op.kernel]
+    is_alike = (
+        op.groups == op.width == input.shape[1] and len({*op.kernel}) == 1 and op.kernel[0] > 1
+    )
+    wanted = reduce(lambda a, b: a[..., None] * b, taps)
+    if (
+        not is_alike
+        or not is_unit(op.dilation)
+        or op.is_uneven()
+        or not torch.allclose(table.float(), wanted)
+    ):
+        raise Refusal("convolves with a fixed filter")
+    edges = [(0, 0), (0, 0), *[(zeros // 2, zeros // 2) for zeros in op.zeros()]]
+    view, mode = lifter.view(input), op.padding_mode.replace("zeros", "constant")
+    view, extra = as_map(lifter, padded(lifter, view, edges, mode) if any(op.zeros()) else view)
+    if extra:
+        raise Refusal("convolves with a fixed filter")
+    tensor = view.tensor
+    for stride in [*[(1,)] * (op.kernel[0] - 2), op.stride]:
+        tensor = lifter.emit(pools.AvgPool(kernel=(2,), stride=stride), tensor)
+    return lifter.natural(tensor)
+
+
 @rule("conv1d conv2d conv3d")
 def conv(
     lifter: Lifter, input: Value, weight: Value, bias: Value | None = None, *_: object, **__: object
 ) -> View:
     input, op = conv_of(lifter, input)
+    if (table := lifter.flow.constant(weight)) is not None:
+        return with_bias(lifter, _blurred(lifter, input, op, table), bias)
     weights = {"weight": _stored(lifter, weight)}
     if offset := lifter.flow.stored(bias):
         return slid(lifter, input, op, **weights, bias=offset)
@@ -181,6 +211,22 @@ def pool(lifter: Lifter, input: Value, *_: object, **__: object) -> View | None:
     return view
 
 
+@rule("div", first=True)
+def without_padding(lifter: Lifter, input: Value, other: object) -> View | None:
+    """An average over the same average of ones does not count the padding."""
+    flow, view = lifter.flow, lifter.views.get(input)
+    step, shares = view and lifter.made_by(view, pools.AvgPool), flow.constant(other)
+    if not view or not step or shares is None or flow.maker[input].name[:8] != "avg_pool":
+        return None
+    calls = [flow.maker[flow.maker[input].inputs[0]], flow.maker[input]]
+    ones = torch.ones(1, 1, *step.inputs[0].shape.sides)
+    if calls[0].name != "pad" or not torch.allclose(
+        flow.run(calls, {calls[0].inputs[0]: ones}, input), shares
+    ):
+        return None
+    return view.on(lifter.emit(step.op.with_values({"count_padding": False}), *step.inputs))
+
+
 @rule(" ".join(f"adaptive_{kind}_pool{n}d" for kind in ("avg", "max") for n in "123"))
 def adaptive_pool(
     lifter: Lifter, input: Value, output_size: object, return_indices: bool = False
@@ -227,6 +273,15 @@ def interpolate(
         like = lifter.like(tuple(map(fresh, shape[2:], lifter.others[2:])))
         is_factor = size is None or is_alone or scale == _scales(view.others, lifter.others)
         is_like = not corners and (follows or is_alone) and not (size is None and scale)
+        before = lifter.flow.calls[lifter.flow.time[lifter.call] - 1].outputs[:1]
+        if (
+            before
+            and before[0] not in lifter.flow.readers
+            and before[0] in lifter.views
+            and before[0].shape[2:] == shape[2:]
+        ):
+            like = as_map(lifter, lifter.view(before[0]))[0].tensor
+            lifter.sides.pop(like, None)  # No other tensor is to take its place.
         if like and like.shape.sides and is_like:
             return slid(lifter, input, Resize(mode=mode), like)
         if scale and is_factor:

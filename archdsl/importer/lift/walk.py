@@ -110,6 +110,12 @@ class Walk:
                 result = each(lifter, *call.args, **kwargs)
             except Fault as fault:
                 raise Refusal(f"calls `{call.name}` in a way that a spec cannot: {fault}") from None
+            except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+                if each is not rules[-1]:  # A guess at a pattern has failed.
+                    continue
+                raise Refusal(
+                    f"calls `{call.name}` in a way that archdsl does not follow"
+                ) from error
             if result is not None:
                 views = [result] if isinstance(result, View) else result
                 for value, view in zip(call.outputs, views, strict=False):
@@ -148,12 +154,11 @@ class Walk:
         key = value, asking.scope
         if key not in self._constants:
             self._constants[key] = view = table_view(lifter, table)
-            other = flow.larger.get(value, value.shape)
-            if any(
-                view.axes[d][-1] in flat(view.layout)
-                for d, n in enumerate(other)
-                if n != value.shape[d] > 1 and d
-            ):
+            others = list(flow.larger.get(value, value.shape))
+            if view.axes and view.axes[0][1:]:
+                others[0] = others[0] // lifter.batch.other * lifter.batch.size
+            sizes = zip(view.axes, value.shape, others, strict=True)
+            if any(n != other and {*group} & {*flat(view.layout)} for group, n, other in sizes):
                 lifter.hold(view.tensor)
         return self._constants[key]
 
