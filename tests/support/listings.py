@@ -79,7 +79,7 @@ def lifted(model, *shapes, other=None, **options):
     """`other` has the shapes of another input that the model takes."""
     inputs = drawn(shapes, 2)
     passes = traced(model, inputs, False), traced(model, inputs, True)
-    return lift(*passes, traced(model, drawn(other or shapes, 3), False), **options)
+    return lift(*passes, traced(model, drawn(other or shapes, 3), True), **options)
 
 
 def shake(model):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -23,23 +23,22 @@ def lift(
     training: Trace | None = None,
     other: Trace | None = None,
     opaque: Collection[str] = (),
-    other_training: Callable[[], Trace] | None = None,
 ) -> Listing:
     """From traces of one module on at least two samples, whose results are the same dict.
 
     Buffers need their values. `other` is on another batch and, if the module takes them, other
-    sides: it tells the sizes that are fixed from those that follow the input. The calls of the
-    modules at the `opaque` paths become one step each. `other_training` traces the other input in
-    training, in case the example is too small to show all that happens. Raises Inexpressible.
+    sides: it tells the sizes that are fixed from those that follow the input. It is in training
+    if there is such a trace. The calls of the modules at the `opaque` paths become one step each.
+    Raises Inexpressible.
     """
-    if not training:
-        return _listing(evaluation, other, opaque, False)
-    listing = _listing(training, other, opaque, True)
-    if not calls_alike(training, evaluation, listing):
+    trace = training or evaluation
+    listing = _listing(trace, other, opaque, bool(training))
+    if training and not calls_alike(training, evaluation, listing):
         require_alike(listing, _listing(evaluation, other, opaque, False))
-    if other and other_training and (listing.held or hides_axes(evaluation, other)):
+    is_partial = other and not opaque and (listing.held or hides_axes(trace, other))
+    if other and is_partial and other.result.keys() == trace.result.keys():
         with suppress(Inexpressible):
-            return refitted(_listing(other_training(), training, opaque, True), listing) or listing
+            return refitted(_listing(other, trace, opaque, bool(training)), listing) or listing
     return listing
 
 

@@ -117,17 +117,13 @@ def combined(lifter: Lifter, name: str, first: View, second: View) -> View:
         ]
     )
 
-    for own, theirs in (0, 1), (1, 0):
-        view, atoms = views[own], unbatched(flat(views[own].axes))
+    for place in 0, 1:
+        view, atoms = views[1 - place], unbatched(flat(views[1 - place].axes))
         is_cut = view.kind is Windows and flat(view.layout) == atoms
-        if (
-            is_cut
-            and views[theirs].kind is not Windows
-            and {*flat(views[theirs].layout)} == {*atoms}
-        ):
+        if is_cut and views[place].kind is not Windows and {*flat(views[place].layout)} == {*atoms}:
             half = len(view.layout) // 2
             parts = flat(view.layout[:half]), flat(view.layout[half:-1]), view.channels
-            views[theirs] = in_windows(lifter, views[theirs], *parts)
+            views[place] = in_windows(lifter, views[place], *parts)
 
     def weight(view: View) -> tuple[object, ...]:
         return size_of(flat(view.layout)), has_batch(flat(view.axes)), view.axes[1:] == view.layout

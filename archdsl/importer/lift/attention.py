@@ -245,7 +245,7 @@ def spelled_out(lifter: Lifter, *_: object) -> View | None:
         if is_swap and inner and inner.name in ("softmax", "dropout"):
             weights, given, is_turned, is_mirrored = call.inputs[0], weights, True, True
     call, recipe = _maker(flow, weights), Recipe(1.0)
-    if call and call.name == "dropout" and lifter.training and "p" in call.kwargs:
+    if call and call.name == "dropout" and call.kwargs.get("training") in (False, lifter.training):
         recipe = Recipe(1.0, dropout=call.kwargs["p"] * call.kwargs["training"])
         call = _maker(flow, call.inputs[0])
     if not call or call.name != "softmax" or flow.source(weights) != Source.INPUT:

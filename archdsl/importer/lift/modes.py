@@ -19,9 +19,10 @@ def _fingerprint(trace: Trace, training: bool) -> list[object]:
     for call in needed(trace, trace.outputs):
         kept = [value for value in call.inputs if value not in drawn]
         is_masked = len(kept) < len(call.inputs)
-        if training and (
-            call.name.startswith("dropout") or (is_masked and kept and "mul" in call.name)
-        ):
+        is_dropout = call.name.startswith("dropout") and (
+            training or call.kwargs.get("training") is False
+        )
+        if is_dropout or (training and is_masked and kept and "mul" in call.name):
             known |= dict.fromkeys(call.outputs, known.get(kept[0]))
         elif training and (is_masked or is_draw(call)):
             drawn.update(call.outputs)
