@@ -8,8 +8,6 @@ from functools import cache
 
 import torch
 
-BRANCHES = True
-
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
@@ -23,7 +21,7 @@ def branching(device: torch.device) -> Iterator[Callable[[], AbstractContextMana
     What that work reads must be ready before the block, and stay alive until it ends. Only a CUDA
     graph gets the branch: elsewhere the host would spend more on it than the card gains.
     """
-    if not (BRANCHES and device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    if not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
         yield nullcontext
         return
     main, side = torch.cuda.current_stream(device), _side_stream(device)

@@ -27,7 +27,6 @@ Block: TypeAlias = tl.tensor
 """A block of values, or of pointers, inside a kernel."""
 _VECTOR_BYTES = 16
 _AMPERE, HOPPER = 8, 9
-EARLY = True
 _MOST_THREADS = 16
 _WANTED: ContextVar[set[Any] | None] = ContextVar("kernels to compile", default=None)
 
@@ -71,7 +70,7 @@ def launch(
     stages: int = 1,
 ) -> None:
     """Raises RuntimeError if the kernel cannot be compiled, or does not fit the card."""
-    early = EARLY and card(device).generation >= HOPPER
+    early = card(device).generation >= HOPPER
     options = {"num_warps": warps, "num_stages": stages, "launch_pdl": early}
     if stages > 1 and card(device).generation < HOPPER:
         options["maxnreg"] = 255  # Or the assembler spills a few, to fit in one more program.

@@ -79,9 +79,9 @@ def for_convolution(x: Value, outputs: int, side: int, normed: bool) -> Products
         return None
     whole = 64 if reach <= 64 else 128
     # Before Hopper, both operands of a product take registers.
-    most = 128 if card(x.device).generation >= HOPPER else 64
+    most, warps = (128, 4) if card(x.device).generation >= HOPPER else (64, 8)
     both = Tiles(32, 64, whole, 4, 3, 2, 3) if reach <= most and itemsize == 2 else None
     weight = Tiles(deep, 64, whole, 4, 3, 3)
     if side > 1 and (both or weight).period(height * width) > _LONGEST_PERIOD:
         return None
-    return Products(forward, Tiles(64, 64, deep, 4, 3, 3), weight, both)
+    return Products(forward, Tiles(deep, 64, deep, warps, 3, 3), weight, both)
