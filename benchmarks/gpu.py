@@ -1,6 +1,6 @@
 """Runs the CUDA tests and times training on a GPU, for those who have a card for ten minutes.
 
-    python benchmarks/gpu.py
+    ARCHDSL_TRITON=1 python benchmarks/gpu.py
     python benchmarks/gpu.py --no-tests --rows resnet50:256:bf16 --contenders ours --profile
 
 Each contender of each row has a process of its own. Those of a few rows compile side by side, and
@@ -55,7 +55,7 @@ def _arguments():
     add("--contenders", nargs="+", choices=contenders.NAMES, default=["ours", *_PEERS])
     add("--budget", type=float, default=570, help="seconds; what is not ready by then is left out")
     add("--no-tests", action="store_true")
-    add("--autotune", action="store_true", help="turn cudnn.benchmark on, for everyone")
+    add("--autotune", action="store_true", help="turn cudnn.benchmark on, in the tests too")
     add("--profile", action="store_true", help="put the time of each kernel in the JSON")
     add("--device", default="cuda", help="cpu rehearses the script")
     add("--json", type=Path, help="also write every measurement here, after each turn")
@@ -136,19 +136,23 @@ def _receive(pipe, until):
         return None
 
 
-def _run_tests(seconds):
+def _run_tests(seconds, autotune):
     command = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", "--import-mode=importlib"]
     command += ["-m", "cuda", "-n", str(min(os.cpu_count(), 12)), *_TESTS]
-    root = Path(__file__).parent.parent
+    root, env = Path(__file__).parent.parent, os.environ | {"CUDNN_BENCHMARK": str(int(autotune))}
     try:
-        return subprocess.run(command, cwd=root, stdout=sys.stderr, timeout=seconds).returncode == 0
+        done = subprocess.run(command, cwd=root, env=env, stdout=sys.stderr, timeout=seconds)
     except subprocess.TimeoutExpired:
         return False
+    return done.returncode == 0
 
 
 def _wave(context, rows, options, end):
     """Yields (row, contender, answer). There is no answer from one that failed or was late."""
     workers = {}
+    if time.monotonic() > end - _SECONDS_FOR_A_TURN * len(rows) * len(options.contenders):
+        yield from ((row, name, None) for row in rows for name in options.contenders)
+        return
     for row in rows:
         for name in options.contenders:
             pipe, other_end = context.Pipe()
@@ -175,7 +179,9 @@ def _wave(context, rows, options, end):
 def main(options):
     started = time.monotonic()
     end = started + options.budget
-    passed = options.no_tests or _run_tests(options.budget)
+    if options.device == "cuda" and not torch.cuda.device_count():
+        return "There is no CUDA device."
+    passed = options.no_tests or _run_tests(options.budget, options.autotune)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["contenders", "torchvision", "archdsl.engine"])
     tuning = f"cuDNN autotuning {'on' if options.autotune else 'off'}"

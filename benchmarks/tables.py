@@ -86,7 +86,7 @@ def report(run):
     for _, cases in groupby(sorted(run["cases"], key=kind), kind):
         cases = list(cases)
         title = f"{'Training' if cases[0]['training'] else 'Inference'}, {cases[0]['precision']}"
-        memory = "saved for backward / peak" if cases[0]["training"] else "peak"
+        memory = "saved for backward / peak" if _columns(cases, "saved_mib") else "peak"
         sections = {
             "ms a step (archdsl's speed-up)": _times(cases),
             f"MiB {memory} (share of stock)": _figures(cases, ["saved_mib", "peak_mib"], "stock"),
