@@ -18,7 +18,7 @@ from archdsl.ir.graph import Block, Node, Weights
 from archdsl.ir.op import Op
 from archdsl.ir.ops.merges import Add
 from archdsl.ir.ops.opaque import Extern
-from archdsl.ir.terms import Sum, Term, subtract, variable
+from archdsl.ir.terms import Sum, Term, atoms_in, subtract, variable
 
 
 class Instance(NamedTuple):
@@ -236,9 +236,20 @@ class Builders:
 
         first = self._builder(block.nodes[0], stage.units[0])
         later = self._builder(block.nodes[min(1, len(block.nodes) - 1)], stage.units[1])
-        if at(later, 0) == first:
+        terms = [leaf.term for leaf in printing.leaves(later) if isinstance(leaf, Symbolic)]
+        if at(later, 0) == first and not _reads_before_table(terms, stage.variable):
             return (_loop(later, stage.variable, 0, repeats),)
         return (first, at(later, 1) if repeats == 2 else _loop(later, stage.variable, 1, repeats))
+
+
+def _reads_before_table(terms: Iterable[Term], variable: str) -> bool:
+    """A rule may hold before its first value too, but there a list would give its last."""
+    return any(
+        (atom.kind == "item" and substituted(atom.operands[1], {variable: 0}) == -1)
+        or _reads_before_table(atom.operands, variable)
+        for term in terms
+        for atom in atoms_in(term)
+    )
 
 
 def _opens(node: Node, block: Block) -> bool:

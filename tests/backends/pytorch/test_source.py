@@ -219,3 +219,14 @@ def test_a_class_gives_way_only_to_a_helper_that_its_file_needs():
         model = archdsl.parse(text.format(ending)).to_torch()
         assert [type(each).__name__ for each in (model, model.learned1)] == ["Embedding", inner]
         assert model(torch.ones(1, 3, 4, 4)).shape == (1, 3, 4, 4)
+
+
+def test_a_rule_that_also_gives_the_width_before_its_stages():
+    net = archdsl.parse("""
+        block unit(width) { conv(width, 1) }
+        network Wide {
+          input 3x4x4
+          conv(16, 1)
+          widen additive(48) { stage body: 18 x unit }
+        }""")
+    assert net.to_torch(plain=True)(torch.ones(1, 3, 4, 4)).shape == (1, 64, 4, 4)
