@@ -10,8 +10,8 @@ another parameter count than its library does. docs/import.md gives the results.
 
 import argparse
 import csv
-import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -130,8 +130,8 @@ def main():
     header = ["Model", "Lines", "Parameters", "`extern`", "Difference", "CPU s", "Notes"]
     print(table(header, []))
     results = []
-    with multiprocessing.Pool(options.jobs, maxtasksperchild=1) as pool:
-        for result in pool.imap(partial(_one, quick=options.quick, keep=options.keep), chosen):
+    with ProcessPoolExecutor(options.jobs) as pool:
+        for result in pool.map(partial(_one, quick=options.quick, keep=options.keep), chosen):
             results.append(result)
             print(_row(result), flush=True)
     header = ["Library", "Models", "Drawn", "Exact count", "No `extern`", "and proved"]

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from archdsl.capture import Call, Scope, Trace, Value
-from archdsl.diagnostics import ArchError, listed
+from archdsl.diagnostics import listed
 from archdsl.importer.lift import lift
 from archdsl.importer.lift.flow import enclosing, needed, operands
 from archdsl.importer.listing import Inexpressible, Listing, Step, Tensor
@@ -21,6 +21,7 @@ from archdsl.importer.subject import Subject, tensors_of
 from archdsl.importer.tracing import Passes, Tracing
 from archdsl.ir.ops.opaque import Opaque
 from archdsl.ir.shapes import Ids, Shape, written
+from archdsl.runtime.weights.formats import first_line
 
 _NAMED = 3
 _AXES = 4
@@ -90,7 +91,7 @@ def _attempt(subject: Subject, passes: Passes, reasons: dict[str, str]) -> Draft
     except Inexpressible:
         raise
     except Exception as error:  # Whatever went wrong, the figure and the table are still due.
-        reason = error.diagnostics[0].message if isinstance(error, ArchError) else repr(error)
+        reason = first_line(error)
         raise Inexpressible(root, f"is more than archdsl can follow ({reason})") from error
     remarks = [*passes.remarks, *_about_externs(result, reasons)]
     remarks += _about_count(subject.model, keys, result.network.params)

@@ -5,15 +5,13 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from archdsl import files
+from archdsl import files, limits
 from archdsl.api import Network
 from archdsl.diagnostics import ArchError
 from archdsl.elaborate.network import elaborate
@@ -21,10 +19,13 @@ from archdsl.elaborate.program import link
 from archdsl.importer.fallback import Draft, draft
 from archdsl.importer.filling import Filled
 from archdsl.importer.proof import Proof, prove
-from archdsl.importer.sources import ModelSource
+from archdsl.importer.sources import ModelSource, TooLarge
 from archdsl.importer.subject import Subject
-from archdsl.importer.tracing import Tracing
+from archdsl.importer.tracing import Passes, Tracing
 from archdsl.ir.shapes import show
+
+_FEW_PARAMETERS = 500_000_000
+"""A model that does not run without weights is given them for a figure, if it has no more."""
 
 
 class ImportedNetwork(Network):
@@ -86,7 +87,7 @@ def from_torch(model: nn.Module, example: object) -> ImportedNetwork:
     device has no values to prove anything with. Raises ArchError.
     """
     subject = Subject(model, example)
-    found = _drafted(subject, lambda: subject)
+    found = draft(*_tracing(subject))
     proof = prove(subject, found) if subject.has_values else None
     network = ImportedNetwork(subject, found, proof, subject.name, None)
     if not proof:
@@ -99,27 +100,31 @@ def from_torch(model: nn.Module, example: object) -> ImportedNetwork:
 def from_source(source: ModelSource, proved: bool) -> ImportedNetwork:
     """Unless it is to be `proved`, the model is built without weights wherever it allows that."""
     with source.opened() as build:
-        subject = None
-        if not proved:
-            with suppress(ArchError):
-                subject = build(True)
-        subject = own = subject or build(False)
-        found = _drafted(subject, lambda: own if own.has_values else build(False))
+        try:
+            subject = build(limits.PARAMETERS if proved else None)
+            tracing = _tracing(subject)
+        except ArchError as error:
+            if proved:
+                raise
+            try:
+                tracing = _tracing(subject := build(_FEW_PARAMETERS))
+            except TooLarge:
+                raise error from error.__cause__
         if proved and not subject.has_values:
             raise ArchError(
                 f"`{source.text}` is on the meta device, so its spec cannot be proved",
                 "`draw` and `summary` need no weights",
             )
+        found = draft(*tracing)
         proof = prove(subject, found) if proved else None
     return ImportedNetwork(subject, found, proof, source.text, source.path)
 
 
-def _drafted(subject: Subject, real: Callable[[], Subject]) -> Draft:
+def _tracing(subject: Subject) -> tuple[Tracing, Passes]:
     """A real pass is the last word on whether the model runs, and has the plainer errors."""
     try:
-        passes = (tracing := Tracing(subject, hollow=True)).passes()
+        return (tracing := Tracing(subject, hollow=True)), tracing.passes()
     except ArchError:
-        if not (subject := real()).has_values:
+        if not subject.has_values:
             raise
-        passes = (tracing := Tracing(subject, hollow=False)).passes()
-    return draft(tracing, passes)
+    return (tracing := Tracing(subject, hollow=False)), tracing.passes()

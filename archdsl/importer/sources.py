@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
 
 from archdsl.api import parse
 from archdsl.diagnostics import ArchError, did_you_mean, listed
@@ -25,6 +28,10 @@ from archdsl.runtime.layers import load_layers
 
 _BATCH = 2
 _VIDEO_FRAMES, _SIDE = 16, 224
+
+
+class TooLarge(ArchError):
+    """A model has more parameters than may be made."""
 
 
 class ModelSource:
@@ -43,15 +50,18 @@ class ModelSource:
         """The file that it is read from, if that is named."""
 
     @contextmanager
-    def opened(self) -> Iterator[Callable[[bool], Subject]]:
-        """Runs its file or imports its module, and gives what builds it, with weights or hollow."""
+    def opened(self) -> Iterator[Callable[[int | None], Subject]]:
+        """Runs its file or imports its module, and gives what builds it.
+
+        That takes the most parameters to make, or None for hollow ones. It may raise TooLarge.
+        """
         folder, argv = os.path.dirname(self.path) if self.path else os.getcwd(), sys.argv
         is_own = self._home not in ("timm", "torchvision")
         sys.path[:0], sys.argv = [folder] * is_own, [self._home]
         try:
             with running(f"importing `{self._home}`"):
                 maker = self._own() if is_own else self._registered()
-            yield lambda hollow: self._subject(maker, hollow)
+            yield partial(self._subject, maker)
         finally:
             sys.argv = argv
             if is_own and folder in sys.path:
@@ -113,14 +123,16 @@ class ModelSource:
             self._arguments.setdefault("weights_backbone", None)
         return builder
 
-    def _subject(self, maker: Any, hollow: bool) -> Subject:
+    def _subject(self, maker: Any, most: int | None) -> Subject:
         if isinstance(maker, nn.Module) and self._arguments:
             raise ArchError(f"`{self.text}` is a model already, and so takes no `--arg`")
         model = maker
         if not isinstance(maker, nn.Module):
             try:
                 with running(f"building `{self.text}`"), ExitStack() as stack:
-                    if hollow:
+                    if most is not None:
+                        stack.enter_context(_at_most(most, self.text))
+                    else:
                         stack.enter_context(hollow_parameters())
                         stack.enter_context(Hollow(torch.device("cpu"), guesses=0))
                     model = maker(**self._arguments)
@@ -152,6 +164,24 @@ class ModelSource:
         if isinstance(size, tuple):
             return written((3, _VIDEO_FRAMES, *size))
         return written((3, size or _SIDE, size or _SIDE))
+
+
+def _at_most(most: int, text: str) -> RemovableHandle:
+    """Stops a constructor as soon as it is past the limit."""
+    sizes: dict[int, int] = {}
+    total = 0
+
+    def count(module: nn.Module, name: str, value: nn.Parameter) -> None:
+        nonlocal total
+        if type(value) is nn.Parameter and not value.is_meta and id(value) not in sizes:
+            total += sizes.setdefault(id(value), value.numel())
+        if total > most:
+            raise TooLarge(
+                f"`{text}` is past the limit of {most:,} parameters for proving a spec",
+                "`draw` and `summary` need no weights",
+            )
+
+    return register_module_parameter_registration_hook(count)
 
 
 def _input(text: str) -> tuple[str, Shape]:

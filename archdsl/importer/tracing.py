@@ -17,8 +17,10 @@ from archdsl.importer.hollow import Hollow
 from archdsl.importer.sealing import place_sealed, seal
 from archdsl.importer.subject import Subject, borrowed, tensors_of
 
-_BATCHES = {True: (11, 13), False: (3, 5)}
-"""Hollow and real. Where it costs nothing, they are sizes that no other axis is likely to have."""
+_ODD_BATCHES, _SMALL_BATCHES = (11, 13), (2, 3)
+"""No other axis is likely to have the first sizes. The second are for passes that cost much."""
+_MANY_VALUES, _MANY_IDS = 450_000, 512
+"""In one sample. A hollow pass still computes its masks, which grow with the square of that."""
 _STRIDE = 32
 """That of most networks, which sizes must often be a multiple of."""
 
@@ -43,10 +45,14 @@ class Tracing:
 
     def __init__(self, subject: Subject, hollow: bool) -> None:
         self.subject, self.hollow = subject, hollow
+        self._mode = Hollow(subject.device) if hollow else nullcontext()
         self._example = [
             x.to("meta") if hollow and x.is_floating_point() else x for x in subject.example
         ]
-        self._batch, self._other_batch = _BATCHES[hollow]
+        is_cheap = hollow and all(
+            x[0].numel() <= (_MANY_VALUES if x.is_meta else _MANY_IDS) for x in self._example
+        )
+        self._batch, self._other_batch = _ODD_BATCHES if is_cheap else _SMALL_BATCHES
         self._others: list[list[Tensor]] | None = None
         """The other inputs that are worth a try: after the first time, the one that ran."""
 
@@ -109,7 +115,7 @@ class Tracing:
             for x in () if self.hollow else tensors_of(model):
                 x.data = x.data.clone()
             copies = [x.clone() for x in inputs]
-            with Hollow(subject.device) if self.hollow else nullcontext():
+            with self._mode:
                 model.train(training)
                 seal(model, opaque, len(inputs[0]))
                 found = trace(model, copies, forward=subject.run, observer=observer)

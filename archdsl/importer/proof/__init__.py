@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from archdsl.api import Network
+from archdsl.capture import Trace
 from archdsl.diagnostics import ArchError
 from archdsl.importer.failures import running
 from archdsl.importer.fallback import Draft
@@ -19,6 +20,7 @@ from archdsl.importer.proof.draws import FixedDraws
 from archdsl.importer.proof.externs import Replays
 from archdsl.importer.proof.fault import first_fault, sampled
 from archdsl.importer.proof.weights import Levelling, randomise
+from archdsl.importer.structure import Structured
 from archdsl.importer.subject import Subject, borrowed, named_tensors, tensors_of
 from archdsl.ir.shapes import Ids, show
 from archdsl.runtime.examples import example_inputs
@@ -27,6 +29,8 @@ from archdsl.runtime.weights.formats import first_line
 
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-5}
 """What float32 cannot settle, as in a deep network whose rounding grows, float64 does."""
+_COSTLY = 10**10
+"""From this many MACs on, fewer samples are run."""
 
 
 class Differs(ArchError):
@@ -44,12 +48,14 @@ class Proof(NamedTuple):
 
 
 def prove(subject: Subject, found: Draft) -> Proof:
-    """Runs 2 samples in evaluation, 3 in training and 1 at another size. Raises Differs."""
+    """Runs both in evaluation, in training and at another size. Raises Differs."""
     passes, written = found.passes, found.written
     model, graph = subject.model, written.network.ir
     if any(port.module is model for port in found.ports.values()):
         return Proof(0.0)  # The spec says no more than that it calls the model.
-    batches = (2, 3, 1) if passes.any_batch else (len(subject.example[0]),) * 3
+    batches = (2, 3, 1) if written.network.macs < _COSTLY else (1, 2, 1)
+    if not passes.any_batch:
+        batches = (len(subject.example[0]),) * 3
     with borrowed(model):
         _cast(model, torch.float32, copy=True)
         keys = {stored.key for step in written.layers for stored in step.weights.values()}
@@ -57,7 +63,7 @@ def prove(subject: Subject, found: Draft) -> Proof:
         randomise(weights)
         trial = _Trial(subject, found, written.network)
         worst = trial.check(batches[0], False, weights)
-        if passes.training:
+        if passes.training and _has_modes(passes.evaluation, passes.training, written):
             worst = max(worst, trial.check(batches[1], True))
         shapes = [x.shape[1:] for x in (passes.other or passes.evaluation).inputs]
         sizes = dict(zip(graph.input_names, shapes, strict=True))
@@ -67,12 +73,21 @@ def prove(subject: Subject, found: Draft) -> Proof:
             other = _Trial(subject, found, written.network.set(**sizes))
             if other.ours.shapes != trial.ours.shapes:
                 raise ArchError("it would have other weights")
-            try:
-                return Proof(max(worst, other.check(batches[2], False)))
-            except _Refused:  # A bare `squeeze` takes a batch of one away.
-                return Proof(max(worst, other.check(batches[0], False)))
+            return Proof(max(worst, other.check(batches[2], False)))
         except ArchError as error:
             return Proof(worst, f"at {show(shapes[0])}, {error.diagnostics[0].message}")
+
+
+def _has_modes(evaluation: Trace, training: Trace, written: Structured) -> bool:
+    """Whether training may compute anything else than evaluation, on either side."""
+    calls = [
+        [(c.name, repr(c.args), repr(c.kwargs)) for c in t.calls] for t in (evaluation, training)
+    ]
+    layers = [layer.op for layer in written.layers.values()]
+    return calls[0] != calls[1] or any(
+        op.category == "dropout" or "momentum" in op.values or op.values.get("dropout")
+        for op in layers
+    )
 
 
 def _cast(model: nn.Module, dtype: torch.dtype, copy: bool = False) -> None:
@@ -112,15 +127,19 @@ class _Trial:
     def __init__(self, subject: Subject, found: Draft, network: Network) -> None:
         self._subject, self._passes, self._graph = subject, found.passes, network.ir
         self._replays, self._drew_uniform = Replays(found.ports), False
-        self.ours = Filled(found.written, network, self._replays.layer)
+        try:
+            self.ours = Filled(found.written, network, self._replays.layer)
+        except ValueError as error:
+            raise Differs(f"the spec's module cannot be built: {first_line(error)}") from error
 
     def check(self, batch: int, training: bool, to_level: Sequence[Tensor] = ()) -> float:
         """The relative difference on fresh input."""
         case = _Case(self._inputs(batch), training)
         try:
             first, where = self._compare(case, to_level)
-        except _Refused:  # It may take only what an image can hold.
-            positive = [x.sigmoid() if x.is_floating_point() else x for x in case.inputs]
+        except _Refused:  # It may take only what an image holds, or `squeeze` one sample away.
+            inputs = self._inputs(max(batch, 1 + self._passes.any_batch))
+            positive = [x.sigmoid() if x.is_floating_point() else x for x in inputs]
             first, where = self._compare(case := case._replace(inputs=positive), to_level)
         if first <= TOLERANCE[case.dtype]:
             return first
