@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Hashable
 from math import isclose
 
+from archdsl.analysis.layouts import View, channel_groups, moved, relative
 from archdsl.ir.flat import Layer, flatten
 from archdsl.ir.graph import Graph
+from archdsl.ir.shapes import Shape, Vector
 from archdsl.ir.wiring import Wirings
 
 START = "init"
@@ -21,9 +23,11 @@ _ASSOCIATIVE = ("add", "concat")
 def same_layers(first: Graph, second: Graph) -> list[tuple[Layer, Layer]] | None:
     """The layers that stand for each other, or None if the networks differ.
 
-    Neither how weights start counts, nor dropout at rate 0, nor how sums and concatenations nest.
+    Neither how weights start counts, nor dropout at rate 0, nor how sums and concatenations nest,
+    nor the route by which values are rearranged, nor which tensor a size is read from.
     """
-    if (first.input_shapes, first.root.params) != (second.input_shapes, second.root.params):
+    facts = [(g.input_shapes, g.output_shapes, g.root.params, g.root.macs) for g in (first, second)]
+    if facts[0] != facts[1]:
         return None
     wirings = Wirings()
     (a, ours), (b, theirs) = _numbered(first, wirings), _numbered(second, wirings)
@@ -45,47 +49,86 @@ def _kind(layer: Layer) -> Hashable:
     return _name(layer), layer.shapes, *options
 
 
+def _is_plain(layer: Layer) -> bool:
+    """Whether it is a merge that does not broadcast."""
+    return layer.op.name == "concat" or len(set(layer.input_shapes)) == 1
+
+
 def _essential(graph: Graph) -> tuple[dict[str, Layer], list[str]]:
     """The layers that do something, by name, and the outputs."""
     flat, layers, passed = flatten(graph), dict[str, Layer](), dict[str, str]()
     for layer in flat.layers:
-        inputs = tuple([passed.get(name, name) for name in layer.inputs])
+        ports = [port for port in range(len(layer.inputs)) if port not in layer.op.size_ports]
+        inputs = tuple([passed.get(layer.inputs[port], layer.inputs[port]) for port in ports])
         if layer.op.is_idle():
             passed[layer.name] = inputs[0]
         else:
-            layers[layer.name] = layer._replace(inputs=() if layer.op.is_free else inputs)
+            shapes = tuple([layer.input_shapes[port] for port in ports])
+            layers[layer.name] = layer._replace(inputs=inputs, input_shapes=shapes)
     outputs = [passed.get(name, name) for name in flat.outputs]
     reads = Counter([*outputs, *[name for layer in layers.values() for name in layer.inputs]])
     for layer in [*layers.values()]:
-        if _name(layer) in _ASSOCIATIVE:
-            terms: list[str] = []
-            for name in layer.inputs:
-                joins = reads[name] == 1 and name in layers and _name(layers[name]) == _name(layer)
-                terms += layers.pop(name).inputs if joins else [name]
-            layers[layer.name] = layer._replace(inputs=tuple(terms))
+        if _name(layer) in _ASSOCIATIVE and _is_plain(layer):
+            terms: list[tuple[str, Shape]] = []
+            for name, shape in zip(layer.inputs, layer.input_shapes, strict=True):
+                inner = layers.get(name) if reads[name] == 1 else None
+                if inner and _name(inner) == _name(layer) and _is_plain(inner):
+                    terms += zip(layers.pop(name).inputs, inner.input_shapes, strict=True)
+                else:
+                    terms.append((name, shape))
+            inputs, shapes = zip(*terms, strict=True)
+            layers[layer.name] = layer._replace(inputs=inputs, input_shapes=shapes)
     return layers, outputs
 
 
+def _result(layer: Layer, views: list[View], wirings: Wirings) -> View:
+    """A softmax, and a sum or product of equal shapes, work on their values wherever these lie."""
+    name, shape, kind, frame = _name(layer), layer.shape, _kind(layer), View(0)
+    shapes = [*layer.input_shapes]
+    if name == "softmax":
+        kind, frame = (name, channel_groups(views[0], shape)), views[0]
+        views, shapes = [View(frame.number)], [Shape()]
+    elif name in ("add", "mul") and set(layer.input_shapes) == {shape}:
+        kind, (frame, views) = name, relative(views, shape.size)
+        shapes = [Shape()] * len(views)
+    elif layer.op.commutes:  # One value for each channel is a gate, as a vector or as a map.
+        shapes = [Vector((s.size,)) if s.size == s.channels else s for s in shapes]
+    keys = [(*view.key, each.noun, *each) for view, each in zip(views, shapes, strict=True)]
+    return View(
+        wirings.number((kind, *(sorted(keys) if layer.op.commutes else keys))), frame.places
+    )
+
+
 def _numbered(graph: Graph, wirings: Wirings) -> tuple[Hashable, list[Layer]]:
-    """A key for the whole, and the layers in an order that depends only on their wiring."""
+    """A key for the whole, and the layers that compute, in an order that only their wiring sets."""
     layers, outputs = _essential(graph)
-    made = {name: -1 - port for port, name in enumerate(graph.input_names)}
+    views = {name: View(-1 - port) for port, name in enumerate(graph.input_names)}
+    makers, steps = {name: name for name in views}, list[Layer]()
     for layer in layers.values():
-        sources = [made[name] for name in layer.inputs]
-        step = wirings.number((_kind(layer), *(sorted(sources) if layer.op.commutes else sources)))
-        for port in range(len(layer.shapes)):
-            made[f"{layer.name}:{port}" if port else layer.name] = wirings.number((step, port))
+        inputs = [views[name] for name in layer.inputs]
+        if inputs and (view := moved(layer, inputs[0])):
+            views[layer.name], makers[layer.name] = view, makers[layer.inputs[0]]
+            continue
+        steps.append(layer)
+        views[layer.name], makers[layer.name] = _result(layer, inputs, wirings), layer.name
+        for port in range(1, len(layer.shapes)):
+            name = f"{layer.name}:{port}"
+            views[name], makers[name] = (
+                View(wirings.number((views[layer.name].number, port))),
+                layer.name,
+            )
     # Equal layers on equal tensors differ by what reads them.
-    readers: dict[str, list[tuple[int, int]]] = {name: [] for name in made}
+    readers: dict[str, list[tuple[int, int]]] = {name: [] for name in views}
     for port, name in enumerate(outputs):
-        readers[name].append((-1, port))
+        readers[makers[name]].append((-1, port))
     numbers, sharers = dict[str, int](), dict[Hashable, list[int]]()
-    for layer in reversed(layers.values()):
-        number = wirings.number((None, made[layer.name], *sorted(readers[layer.name])))
+    for layer in reversed(steps):
+        number = wirings.number((None, views[layer.name].number, *sorted(readers[layer.name])))
         numbers[layer.name] = number
         for port, name in enumerate(layer.inputs):
-            readers[name].append((number, 0 if layer.op.commutes else port))
-        has_weights = layer.weights and layer.op.params(*layer.input_shapes)
+            readers[makers[name]].append((number, 0 if layer.op.commutes else port))
+        has_weights = layer.weights and (not layer.inputs or layer.op.params(*layer.input_shapes))
         sharers.setdefault(layer.weights if has_weights else layer.name, []).append(number)
-    key = *[made[name] for name in outputs], *sorted(tuple(sorted(s)) for s in sharers.values())
-    return key, sorted(layers.values(), key=lambda layer: numbers[layer.name])
+    ends = [views[name].key for name in outputs]
+    key = *ends, *sorted(tuple(sorted(each)) for each in sharers.values())
+    return key, sorted(steps, key=lambda layer: numbers[layer.name])

@@ -221,6 +221,12 @@ def test_starting_weights_are_shown_but_are_no_change():
         ("add(add(relu, tanh), identity)", "add(identity, tanh, relu)", True),
         ("concat(concat(relu, tanh), identity)", "concat(relu, tanh, identity)", True),
         ("concat(concat(relu, tanh), identity)", "concat(tanh, relu, identity)", False),
+        ("tokens -> linear(4)", 'rearrange("b c h w -> b (h w) c") -> linear(4)', True),
+        ("tokens -> linear(4)", 'rearrange("b c h w -> b (w h) c") -> linear(4)', False),
+        ("softmax -> tokens", "tokens -> softmax", True),
+        ("softmax -> tokens", "tokens -> transpose -> softmax -> transpose", False),
+        ("add(relu, tanh) -> grid", "add(relu -> grid, tanh -> grid)", True),
+        ("add(relu, tanh)", 'add(relu, tanh -> rearrange("b c h w -> b c w h"))', False),
         ("shared c = conv(8, 1)\n c -> relu -> c", "conv(8, 1) -> relu -> conv(8, 1)", False),
     ],
 )

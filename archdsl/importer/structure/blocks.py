@@ -76,7 +76,7 @@ class Blocks:
         tensors = [wire for wire in group.inputs if not is_weights(wire)]
         output, entry = group.outputs[0], Wire(Shape())
         if len(group.outputs) > 1:
-            nodes = [*nodes, packed := _pack(group, group.outputs)]
+            nodes = [*nodes, packed := _pack(group, _in_line(group.outputs, tensors))]
             output = packed.output
         if len(group.outputs) > 1 and len(tensors) > 1:
             entry = _pack(group, tensors).output
@@ -153,6 +153,12 @@ def _input_name(wire: Wire, call: _Call) -> str:
 def _index(group: Group) -> int:
     last = group.scope.path.rpartition(".")[2]
     return int(last) if last.isascii() and last.isdigit() else 0
+
+
+def _in_line(outputs: list[Wire], inputs: list[Wire]) -> list[Wire]:
+    """In the order of the inputs that have their shapes, so that the next call can take them."""
+    places = {wire.shape: place for place, wire in reversed([*enumerate(inputs)])}
+    return sorted(outputs, key=lambda wire: places.get(wire.shape, len(inputs)))
 
 
 def _pack(group: Group, wires: list[Wire]) -> Node:

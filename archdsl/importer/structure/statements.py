@@ -132,8 +132,10 @@ class _Lines:
         elif slot.callee in (STREAMS, SHARED):
             noun = "streams" if slot.callee is STREAMS else "tied"
         name = next((name for name in found if name and not Namer.is_reserved(name)), noun)
+        if self._in_loop:
+            name = name.rstrip("0123456789_") or noun
         self.wanted[name] += not self._in_loop  # A loop numbers its labels itself.
-        if self._in_loop and self._repeated[name]:
+        if self._in_loop and (self._repeated[name] or Namer.is_reserved(name)):
             form = slot.form
             shrinks = form.entry and form.entry.stride != form.gives.stride
             name = "down" if shrinks and not _is_unit(slot) else "level"

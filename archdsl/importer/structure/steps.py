@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from itertools import chain, zip_longest
 
-from archdsl.importer.structure.forms import LABEL, STREAMS, USE, Callee
+from archdsl.importer.structure.forms import IDENTITY, LABEL, STREAMS, USE, Callee
 from archdsl.importer.structure.templates import Choice, Column, Item, Slot
 from archdsl.importer.structure.vocabulary import spelled
 from archdsl.importer.structure.wrapping import Listed, Row, Text, flat
@@ -31,7 +31,9 @@ class Steps:
         """A label that only stands for the next step's `identity` takes that place."""
         texts = [self._step(item, len(items) == 1) for item in items]
         first, second, *_ = *items, None, None
-        if _is_label(first) and isinstance(second, Slot) and _names_its_input(second):
+        if isinstance(second, Slot) and second.callee is IDENTITY:
+            del texts[1]
+        elif _is_label(first) and isinstance(second, Slot) and _names_its_input(second):
             texts[:2] = [self._step(second, False, texts[0])]
         return texts
 
