@@ -2,6 +2,11 @@
 
 import pytest
 import torch
+from support.any_spec import any_spec
+from support.figures import tangled_spec
+from support.spec_listings import listing_of, regrouped, varied_spec
+from support.token_specs import token_spec
+from support.wired_spec import wired_spec
 
 import archdsl
 from archdsl.importer import structure as package
@@ -10,11 +15,6 @@ from archdsl.importer.structure.pairing import Mismatch, pair
 from archdsl.importer.structure.tidy import tidy
 from archdsl.runtime.examples import example_inputs
 from archdsl.syntax.format import format_source
-from support.any_spec import any_spec
-from support.figures import tangled_spec
-from support.spec_listings import listing_of, regrouped, varied_spec
-from support.token_specs import token_spec
-from support.wired_spec import wired_spec
 
 MAKERS = [any_spec, tangled_spec, token_spec, wired_spec, varied_spec]
 

@@ -5,6 +5,7 @@ import timm
 import torch
 import torchvision
 from pytorchcv.model_provider import get_model
+from support.spec_listings import listing_of
 from torch import nn
 
 import archdsl
@@ -12,7 +13,6 @@ from archdsl import files
 from archdsl.importer.hollow import hollow_parameters
 from archdsl.importer.structure import Style, written
 from archdsl.runtime.examples import example_inputs
-from support.spec_listings import listing_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:the spec is not proved")
 

@@ -12,6 +12,7 @@ from archdsl.importer.listing import Listing, Step
 from archdsl.importer.structure.network import Style, write_spec
 from archdsl.importer.structure.pairing import Mismatch, pair
 from archdsl.importer.structure.tidy import tidy
+from archdsl.ir.allocation import collector_paused
 from archdsl.ir.flat import Layer
 from archdsl.syntax.format import format_source
 
@@ -45,6 +46,7 @@ def structure(listing: Listing) -> Structured:
         raise ArchError(f"`{listing.name}` could not be written as a spec: {error}") from error
 
 
+@collector_paused()
 def written(listing: Listing, style: Style) -> Structured:
     """In one style. Raises SpecError or Mismatch unless the text is the listing's network."""
     net = tidy(listing)

@@ -157,7 +157,7 @@ def _ruled(body: Body) -> tuple[Body, list[str]]:
 
 def _widening(calls: Body) -> str | None:
     widths = [width for form in calls if type(width := form.options.get("width")) is int]
-    if len(widths) < len(calls) or not calls[0].entry or 2 * len(set(widths)) <= max(len(calls), 7):
+    if len(widths) < len(calls) or not calls[0].entry or len(set(widths)) < 5:
         return None
     start, n = calls[0].entry.shape.channels, len(calls)
     alpha = widths[-1] - start
