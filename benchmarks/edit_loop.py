@@ -102,6 +102,29 @@ def growth(rounds):
     return "From 60 blocks to 600, whole process", table(header, rows)
 
 
+def imports(rounds):
+    def cpu_seconds(command):
+        before = os.times()
+        _process(command)
+        after = os.times()
+        return [sum(after[2:4]) - sum(before[2:4])]
+
+    draw = [_ARCHDSL, "draw", "-o", "net.svg"]
+    runs = {
+        "torchview, torchvision's ResNet-50": [sys.executable, "-c", _TORCHVIEW],
+        "`draw torchvision:resnet50`": [*draw, "torchvision:resnet50"],
+        "`import torchvision:resnet50`": [_ARCHDSL, "import", "torchvision:resnet50"],
+    }
+    for depth in 60, 600:
+        vit = ["timm:vit_tiny_patch16_224", "--arg", f"depth={depth}"]
+        resnet = ["timm:resnet50", "--arg", f"layers={[depth // 4] * 4}"]
+        runs[f"`draw`, a ViT of {depth} blocks"] = draw + vit
+        runs[f"`draw`, a ResNet of {depth} blocks"] = draw + resnet
+    results = _in_turns({key: partial(cpu_seconds, run) for key, run in runs.items()}, rounds)
+    rows = [[key, number(seconds)] for key, (seconds,) in results.items()]
+    return "Whole process, from a model in Python", table(["Command", "CPU s"], rows)
+
+
 def count(rounds):
     import torch
     from torch.utils.flop_counter import FlopCounterMode
@@ -137,7 +160,7 @@ def count(rounds):
 
 def main():
     # `count` comes last: a child's peak memory starts from its parent's, which torch would raise.
-    parts = {part.__name__: part for part in (commands, growth, count)}
+    parts = {part.__name__: part for part in (commands, growth, imports, count)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -27,13 +27,15 @@ class _Vacancy(nn.Module):
         raise NotImplementedError
 
 
-def _path(name: str, labels: Container[str]) -> str:
+def _path(module: nn.Module, name: str, labels: Container[str]) -> str:
     """A layer's place in the module. Its name gives way to Python's, and to these `labels`."""
     parts, path = name.split("."), []
     for count, part in enumerate(parts, 1):
         is_taken = ".".join(parts[:count]) in labels and count == len(parts)
         reserved = MODULE_ATTRIBUTES | {part} if is_taken else MODULE_ATTRIBUTES
-        path.append(part if part.isdigit() else Names(reserved).take(part))
+        is_numbered = part.isdigit() and hasattr(module, part)
+        path.append(part if is_numbered else Names(reserved).take(part))
+        module = getattr(module, path[-1], module)
     return ".".join(path)
 
 
@@ -53,7 +55,7 @@ class Filled:
         own = [layer.name for layer in written.layers.values() if not layer.weights]
         labels = {name.rsplit(".", n)[0] for name in own for n in range(name.count(".") + 1)}
         paths = {
-            step: _path(written.prefix(step), labels if layer.weights else ())
+            step: _path(self.module, written.prefix(step), labels if layer.weights else ())
             for step, layer in written.layers.items()
         }
         self.origins = {path: step.scope.path for step, path in paths.items()}

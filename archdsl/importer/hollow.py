@@ -17,6 +17,10 @@ from archdsl.capture.tracer import FACTS, name_of
 _FILLED = frozenset(
     "new_zeros new_ones new_full new_tensor zeros_like ones_like full_like".split()  # noqa: SIM905
 )
+_STARTS = frozenset(
+    "uniform_ normal_ kaiming_uniform_ erfinv_ clamp_ fill_ zero_ constant_".split()  # noqa: SIM905
+)
+"""They only write values, which torch is slow to find out on the meta device."""
 _BLANK = frozenset(["empty", "zeros", "ones", "rand", "randn"])
 _LARGEST_BUFFER = 2**26
 """In a constructor, a blank tensor with more values is taken for a parameter, and never made."""
@@ -104,6 +108,8 @@ class Hollow(TorchFunctionMode):
             return blank if blank.numel() > _LARGEST_BUFFER else func(*args, **kwargs)
         if not any(map(self._is_hollow, tensors)):
             return func(*args, **kwargs)
+        if name in _STARTS and tensors[0].is_meta:
+            return tensors[0]
         if name in _FILLED:
             return func(*args, **kwargs | {"device": kwargs.get("device") or self._device})
         if name in _SAME_TENSOR:

@@ -167,8 +167,8 @@ def borrowed(model: nn.Module) -> Iterator[None]:
     What is written into a tensor stays, unless that was given other `data` first.
     """
     attributes = [vars(module) for module in model.modules()]
-    inner = [v for own in attributes for v in own.values() if type(v) in _CONTAINERS]
-    containers: list[tuple[Any, Any]] = [(each, copy.copy(each)) for each in (*attributes, *inner)]
+    inner: list[Any] = [v for own in attributes for v in own.values() if type(v) in _CONTAINERS]
+    containers = [(each, each.copy() if each else ()) for each in (*attributes, *inner)]
     tensors = [(x, x.data, x.requires_grad) for x in tensors_of(model) if x.is_leaf]
     compiles = private_torch.has_compiler()  # Asking for a stance imports it, which is slow.
     try:
@@ -181,7 +181,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             yield
     finally:
         for container, before in containers:
-            if _contents(before) != _contents(container):
+            if (before or container) and _contents(before) != _contents(container):
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(before)
         for x, data, learns in tensors:
