@@ -9,6 +9,7 @@ from typing import Any
 
 from archdsl.capture import Trace, Value
 from archdsl.importer.lift import tidy
+from archdsl.importer.lift.aliases import with_assignments
 from archdsl.importer.lift.flow import enclosing
 from archdsl.importer.lift.modes import calls_alike, require_alike
 from archdsl.importer.lift.refitting import hides_axes, refitted
@@ -45,6 +46,7 @@ def lift(
 def _listing(
     trace: Trace, larger: Trace | None, opaque: Collection[str], training: bool
 ) -> Listing:
+    trace, larger = with_assignments(trace), larger and with_assignments(larger)
     outputs: dict[str, Value] = trace.result
     *_, root = enclosing(trace.calls[0].scope)
     try:

@@ -126,7 +126,8 @@ def combined(lifter: Lifter, name: str, first: View, second: View) -> View:
             views[place] = in_windows(lifter, views[place], *parts)
 
     def weight(view: View) -> tuple[object, ...]:
-        return size_of(flat(view.layout)), has_batch(flat(view.axes)), view.axes[1:] == view.layout
+        is_laid_out, age = view.axes[1:] == view.layout, -lifter.time_of(view.tensor)
+        return size_of(flat(view.layout)), has_batch(flat(view.axes)), is_laid_out, age
 
     place = int(weight(views[1]) > weight(views[0]))
     chief = views[place] = settled(lifter, views[place])
@@ -138,7 +139,11 @@ def combined(lifter: Lifter, name: str, first: View, second: View) -> View:
         if other.kind is not Windows or other.layout != shrunk:
             chief = views[place] = out_of_windows(lifter, chief)
     layout, extra = chief.layout, tuple([atom for atom in theirs if atom not in own])
-    if extra or any(0 < len(set(group) & set(theirs)) < len(group) for group in layout):
+    pairs = list(zip(layout, other.layout, strict=False))
+    is_alike = (chief.kind, len(layout)) == (other.kind, len(other.layout))
+    if extra and is_alike and all(a == b or not (a or {*b} & {*own}) or not b for a, b in pairs):
+        layout = tuple([a or b for a, b in pairs])
+    elif extra or any(0 < len(set(group) & set(theirs)) < len(group) for group in layout):
         if extra and () in layout and extra in other.layout:
             empty = layout.index(())
             layout, extra = (*layout[:empty], extra, *layout[empty + 1 :]), ()
@@ -150,6 +155,7 @@ def combined(lifter: Lifter, name: str, first: View, second: View) -> View:
         real = flat(view.layout)
         wanted = tuple([group if group and group[0] in real else () for group in layout])
         is_vector = view.kind is Vector or (kind is Windows and view.kind is not Windows)
+        is_vector |= view.kind is Map and view.layout != wanted and has_batch(flat(view.axes))
         if view is not chief and is_vector and real in (channels, ()):
             wanted = (real,)
         tensors.append(arranged(lifter, view, kind, wanted).tensor)
@@ -157,12 +163,8 @@ def combined(lifter: Lifter, name: str, first: View, second: View) -> View:
     shapes = [tensor.shape for tensor in tensors]
     if name in ("add", "mul") and shapes[0] == shapes[1]:
         op = Add() if name == "add" else Mul()
-    elif name == "mul" and not extra and all(shape.sides for shape in shapes):
-        op = (
-            Mul()
-            if set(theirs) in (set(channels), set(own) - set(channels)) and set(theirs) <= set(own)
-            else op
-        )
+    elif name == "mul" and {*theirs} <= {*own} and all(shape.sides for shape in shapes):
+        op = Mul() if set(theirs) in (set(channels), set(own) - set(channels)) else op
     return View(lifter.emit(op, *tensors), layout, axes)
 
 

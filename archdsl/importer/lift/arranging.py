@@ -107,9 +107,13 @@ def _rearranged(lifter: Lifter, view: View, kind: type[Shape], new: Groups) -> T
     given: list[Group] = []
     for group in view.layout:
         own = [starts[atom] for atom in group if atom in starts]
-        free = max(own, key=lambda part: any(atom.follows for atom in part), default=())
+        free = max(own[::-1], key=lambda part: any(atom.follows for atom in part), default=())
         given += [part for part in own if part is not free]
-    options: dict[str, object] = {"pattern": f"b {term(view.layout)} -> b {term(new)}"}
+    before, after = term(view.layout), term(new)
+    if view.kind is Map and given and not flat(view.positions) and new[-1]:
+        last = term(new[-1:]).strip("()")
+        before, after = f"{term(view.layout[:1])} ...", f"{term(new[:-1])} ({last} ...)"
+    options: dict[str, object] = {"pattern": f"b {before} -> b {after}"}
     if given:
         options |= {"names": " ".join(map(names.__getitem__, given))}
         options |= {"sizes": tuple(map(size_of, given))}
@@ -271,6 +275,12 @@ def in_windows(lifter: Lifter, view: View, counts: Group, window: Group, channel
     return result
 
 
+def in_runs(lifter: Lifter, view: View, counts: Group, window: Group, channels: Group) -> View:
+    """As windows of a sequence, however the atoms lie."""
+    view = arranged(lifter, view, Tokens, (counts + window, channels))
+    return in_windows(lifter, view, counts, window, channels)
+
+
 def own_layout(view: View) -> tuple[type[Shape], Groups] | None:
     """How a spec's tensor would lie if it lay as the source's."""
     axes = view.axes
@@ -278,7 +288,7 @@ def own_layout(view: View) -> tuple[type[Shape], Groups] | None:
         return None
     if len(axes) == 2:
         return Vector, axes[1:]
-    first, last = (not set(view.channels).isdisjoint(axes[end]) for end in (1, -1))
+    first, last = (set(view.channels) == set(axes[end]) for end in (1, -1))
     is_last = last if first != last else issubclass(view.kind, Tokens)
     return Tokens if is_last else Map, axes[1:]
 
@@ -348,7 +358,7 @@ def on_channels(lifter: Lifter, view: View, dim: int, takes: Sequence[type[Shape
         sides = squeezed([tuple([a for a in g if a in real]) for g in rest], MOST_AXES - 1)
     if not sides and Vector not in takes:
         sides = ((),)
-    if Tokens in takes:
+    if Tokens in takes and (dim != 1 or Map not in takes or len(view.axes) == 2):
         return arranged(lifter, view, Tokens, (*sides, channels))
     return arranged(lifter, view, Map, (channels, *sides))
 

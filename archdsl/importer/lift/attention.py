@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from archdsl.capture import Call, Value
 from archdsl.importer.lift.arithmetic import applied, binary_name, combined, softmax_of, with_number
-from archdsl.importer.lift.arranging import arranged, in_windows
+from archdsl.importer.lift.arranging import arranged, in_runs, in_windows
 from archdsl.importer.lift.biases import Scores, Term, bias_tensor, read_bias, term_view
 from archdsl.importer.lift.factoring import matched, reshaped
 from archdsl.importer.lift.flow import KEEPS_VALUES, RESHAPES, Flow, Source, name_of, rows
@@ -27,7 +27,7 @@ from archdsl.importer.lift.views import (
 from archdsl.ir.ops.activations import Dropout, Softmax, Times
 from archdsl.ir.ops.attention import Attend
 from archdsl.ir.ops.elementwise import OverNumber
-from archdsl.ir.shapes import Tokens, Windows
+from archdsl.ir.shapes import Map, Tokens
 
 _MASKED = -1e4
 
@@ -49,14 +49,10 @@ def _unscaled(lifter: Lifter, view: View) -> tuple[View, float]:
     return view.on(step.inputs[0]), number if isinstance(step.op, Times) else 1 / number
 
 
-def _as_tokens(
-    lifter: Lifter, view: View, counts: Group, heads: Group, like: View | None = None
-) -> View:
+def _as_tokens(lifter: Lifter, view: View, heads: Group, like: View | None = None) -> View:
     positions, channels = view.axes[-2], heads + view.axes[-1]
-    if counts:
-        return in_windows(lifter, view, counts, positions, channels)
     model = like or view
-    is_grid = model.kind is Tokens and flat(model.positions) == positions
+    is_grid = model.kind in (Tokens, Map) and flat(model.positions) == positions
     return arranged(
         lifter, view, Tokens, (*(model.positions if is_grid else [positions]), channels)
     )
@@ -89,10 +85,15 @@ def attended(lifter: Lifter, query: View, key: View, value: View, recipe: Recipe
         shared = shared[:-1]
     scale = 1 / sqrt(size_of(size)) if recipe.scale is None else recipe.scale
     ratio = scale * by_query * by_key * sqrt(size_of(size))
-    query = _as_tokens(lifter, query, counts, heads)
-    key = _as_tokens(lifter, key, counts, shared)
-    value = _as_tokens(lifter, value, counts, shared, key)
-    if query.kind is Windows:
+    if not counts:
+        query, key = _as_tokens(lifter, query, heads), _as_tokens(lifter, key, shared)
+        value = _as_tokens(lifter, value, shared, key)
+    else:
+        cut = in_windows if all({*counts} <= {*flat(v.layout)} for v in views) else in_runs
+        query, key, value = (
+            cut(lifter, view, counts, view.axes[-2], own + view.axes[-1])
+            for view, own in zip(views, (heads, shared, shared), strict=True)
+        )
         half = len(query.layout) // 2
         if key.layout[:half] != query.layout[:half] or key.positions != value.positions:
             return None
@@ -231,7 +232,7 @@ def _scored(
     return None
 
 
-@rule("matmul bmm einsum", first=True)
+@rule("matmul bmm einsum", priority=1)
 def spelled_out(lifter: Lifter, *_: object) -> View | None:
     """A product with a softmax of a product."""
     flow, factors = lifter.flow, _factors(lifter.call)

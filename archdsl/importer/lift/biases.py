@@ -160,7 +160,7 @@ def _take_table(lifter: Lifter, term: Term, scores: Scores, bias: Bias) -> bool:
     """Whether it is a relative bias, perhaps with a mask added."""
     flow = lifter.flow
     starts, calls = flow.between(term.value, MOVES | {"add"})
-    if len(starts) != 1 or not starts[0].name:
+    if len(starts) != 1 or not flow.is_parameter(starts[0]):
         return False
     numbers = tags(starts[0]).float()
     if numbers.numel() > 2**20 or sum(

@@ -56,7 +56,7 @@ def _draw(flow: Flow, value: Value) -> Draw | None:
     return (rules | {"gt": Draw(1 - below, 1), "ge": Draw(1 - below, 1)}).get(name)
 
 
-@rule("mul", first=True)
+@rule("mul", priority=1)
 def masked(lifter: Lifter, input: object, other: object) -> View | None:
     flow = lifter.flow
     pairs = [

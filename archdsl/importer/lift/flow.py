@@ -189,10 +189,13 @@ class Flow:
         for call in self._writes.get(value.root, ()):
             if start < self.time[call] < (self.time[reader] if reader else len(self.calls)):
                 apart = made and all(v is not value and v in made.outputs for v in call.written)
-                if not apart:
+                is_put_back = reader and reader.name == "__setitem__" and reader.args[0] is value
+                if not apart and not (is_put_back and reader and reader.args[2] in call.outputs):
                     raise Refusal("changes a tensor through a view of it")
 
-    def between(self, value: Value, passes: frozenset[str]) -> tuple[list[Value], list[Call]]:
+    def between(
+        self, value: Value, passes: frozenset[str], scope: Scope | None = None
+    ) -> tuple[list[Value], list[Call]]:
         """The values from which these calls and constants alone make it, and the calls in order."""
         starts, calls, pending = list[Value](), set[Call](), [value]
         while pending:
@@ -200,7 +203,13 @@ class Flow:
             call = self.maker.get(each)
             if self.source(each) == Source.CONSTANT or each in starts or call in calls:
                 continue
-            if call and name_of(call) in passes:
+            is_rewritten = each.root in self._writes and self.source(each) == Source.WEIGHT
+            if (
+                call
+                and not is_rewritten
+                and name_of(call) in passes
+                and scope in (None, call.scope)
+            ):
                 calls.add(call)
                 pending += operands(call)
             else:
@@ -223,11 +232,15 @@ class Flow:
                 known.update(zip(call.outputs, replayed(call, known), strict=True))
         return known[end]
 
+    def is_parameter(self, value: Value) -> bool:
+        """One of the model's own, which the pass does not change."""
+        return bool(value.name) and value not in self._writes
+
     def selection(self, value: object) -> Selection | None:
         if not isinstance(value, Value) or self.source(value) != Source.WEIGHT:
             return None
         starts, calls = self.between(value, MOVES)
-        if len(starts) != 1 or not starts[0].name:
+        if len(starts) != 1 or not self.is_parameter(starts[0]):
             return None
         used = [starts[0], *[each for call in calls for each in call.outputs]]
         is_only_use = all(len(self.readers.get(each, ())) == 1 for each in used)
@@ -239,10 +252,8 @@ class Flow:
         """A tensor that is one whole parameter, perhaps with its axes moved."""
         if not isinstance(value, Value) or self.source(value) != Source.WEIGHT:
             return None
-        if value.name:
-            return Stored(value.name)
         starts, _calls = self.between(value, KEEPS_VALUES)
-        if starts[0].name:
+        if self.is_parameter(starts[0]):
             return Stored(starts[0].name)
         found = self.selection(value)
         return found.stored(value.shape) if found and found.is_whole else None

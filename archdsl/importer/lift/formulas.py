@@ -48,7 +48,9 @@ _STATISTICS = POINTWISE | KEEPS_VALUES | words("mean var sum rsqrt square recipr
 _TURNS = MOVES | words("neg mul add sub cat")
 
 
-def _formulas(flow: Flow, end: Value, passes: frozenset[str]) -> Iterator[tuple[Value, list[Call]]]:
+def formulas_for(
+    flow: Flow, end: Value, passes: frozenset[str]
+) -> Iterator[tuple[Value, list[Call]]]:
     """Each tensor from which these calls and constants alone make `end`, the nearest first."""
     starts, calls = {end}, list[Call]()
     while len(calls) < _MOST_CALLS and starts:
@@ -63,11 +65,11 @@ def _formulas(flow: Flow, end: Value, passes: frozenset[str]) -> Iterator[tuple[
             yield next(iter(starts)), list(calls)
 
 
-def _close(a: torch.Tensor, b: torch.Tensor, tolerance: float = 1e-6) -> bool:
+def are_close(a: torch.Tensor, b: torch.Tensor, tolerance: float = 1e-6) -> bool:
     return a.shape == b.shape and torch.allclose(a, b, rtol=tolerance, atol=tolerance)
 
 
-def _trial(*shape: int) -> torch.Tensor:
+def trial(*shape: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
     return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
 
@@ -83,22 +85,22 @@ def _has_numbers_only(flow: Flow, calls: list[Call]) -> bool:
     return all(prod(value.shape) == 1 for value in constants)
 
 
-@rule("mul div", first=True)
+@rule("mul div", priority=1)
 def activation(lifter: Lifter, *_: object) -> View | None:
     flow, end = lifter.flow, lifter.call.outputs[0]
-    for start, calls in _formulas(flow, end, POINTWISE):
+    for start, calls in formulas_for(flow, end, POINTWISE):
         if start.shape == end.shape and _has_numbers_only(flow, calls) and _is_alone(flow, calls):
-            points = torch.cat([3 * _trial(64), 300 * _trial(16)])
+            points = torch.cat([3 * trial(64), 300 * trial(16)])
             found = flow.run(calls, {start: points}, end).flatten()
             for op, function in _ACTIVATIONS.items():
-                if _close(found, function(points)):
+                if are_close(found, function(points)):
                     return applied(lifter, lifter.view(start), op)
     return None
 
 
 def _norm_behind(flow: Flow, end: Value, dim: int) -> tuple[Value, bool, float] | None:
     """The tensor that `end` is the norm of, whether that is centred, and its epsilon."""
-    for start, calls in _formulas(flow, end, _STATISTICS):
+    for start, calls in formulas_for(flow, end, _STATISTICS):
         if (
             start.shape != end.shape
             or not _has_numbers_only(flow, calls)
@@ -107,18 +109,18 @@ def _norm_behind(flow: Flow, end: Value, dim: int) -> tuple[Value, bool, float] 
             continue
         if not any(call.name in ("mean", "var", "sum") for call in calls):
             continue
-        x = _trial(*[size if d == dim else min(size, 2) for d, size in enumerate(end.shape)])
+        x = trial(*[size if d == dim else min(size, 2) for d, size in enumerate(end.shape)])
         small, large = (flow.run(calls, {start: x * scale}, end) for scale in (1e-3, 1))
         for centred in False, True:
             own = x - x.mean(dim, keepdim=True) * centred
             square = own.square().mean(dim, keepdim=True)
             eps = float(f"{float((1e-6 * ((own / small).square() - square)).median()):.4g}")
-            if 0 < eps < 1 and _close(large, own / (square + eps).sqrt(), 1e-9):
+            if 0 < eps < 1 and are_close(large, own / (square + eps).sqrt(), 1e-9):
                 return start, centred, eps
     return None
 
 
-@rule("mul add", first=True)
+@rule("mul add", priority=2)
 def norm(lifter: Lifter, input: object, other: object) -> View | None:
     """An RMS norm at its scale, and a layer norm at its shift."""
     flow, weights, values = lifter.flow, {}, [input, other]
@@ -152,24 +154,24 @@ def _base_of(before: torch.Tensor, after: torch.Tensor) -> float:
 
 def _turning(flow: Flow, calls: list[Call], start: Value, end: Value) -> tuple[int, float] | None:
     """The axis of the tokens and the base, if these calls are rotary positions."""
-    x = _trial(*start.shape).float()
+    x = trial(*start.shape).float()
     y, x = flow.run(calls, {start: x}, end), x.reshape(end.shape)
     for dim in 2, 1:
         before, after = (each[:1].movedim(dim, 1) for each in (x, y))
         base = end.shape[dim] > 1 and _base_of(before, after)
-        if base and _close(
+        if base and are_close(
             rotate(before.flatten(2), before.shape[2], base), after.flatten(2), 2e-3
         ):
             return dim, base
     return None
 
 
-@rule("add cat", first=True)
+@rule("add cat", priority=1)
 def rotary(lifter: Lifter, *_: object, **__: object) -> View | None:
     flow, end = lifter.flow, lifter.call.outputs[0]
     if len(end.shape) != 4 or end.shape[-1] % 2 or end.shape[-1] < 4:
         return None
-    for start, calls in _formulas(flow, end, _TURNS):
+    for start, calls in formulas_for(flow, end, _TURNS):
         tables = [flow.constant(v) for c in calls if name_of(c) == "mul" for v in c.inputs]
         sums = [float(table.sum()) for table in tables if table is not None and table.numel() > 1]
         if len(sums) not in (2, 4) or prod(start.shape) != prod(end.shape):
@@ -187,7 +189,7 @@ def rotary(lifter: Lifter, *_: object, **__: object) -> View | None:
     return None
 
 
-@rule("conv1d conv2d conv3d", first=True)
+@rule("conv1d conv2d conv3d", priority=1)
 def standardised_conv(
     lifter: Lifter, input: Value, weight: Value, bias: Value | None = None, *_: object, **__: object
 ) -> View | None:
@@ -198,13 +200,15 @@ def standardised_conv(
     starts, calls = flow.between(
         weight, MOVES | _STATISTICS | words("batch_norm layer_norm std var_mean std_mean")
     )
-    filters = [value for value in starts if value.shape == weight.shape and value.name]
+    filters = [
+        value for value in starts if value.shape == weight.shape and flow.is_parameter(value)
+    ]
     gains = [
         value for value in starts if prod(value.shape) == weight.shape[0] and value not in filters
     ]
     if len(filters) != 1 or len(starts) != 1 + len(gains[:1]) or not all(v.name for v in gains):
         return None
-    x, gain = _trial(*weight.shape), 2 + _trial(weight.shape[0]).sin()
+    x, gain = trial(*weight.shape), 2 + trial(weight.shape[0]).sin()
     given = {value: gain.view(value.shape) for value in gains}
     tiny, small, large = (
         flow.run(calls, given | {filters[0]: x * scale}, weight).flatten(1)
@@ -215,7 +219,7 @@ def standardised_conv(
     square = own.square().mean(1, keepdim=True)
     factor = float((large / own * square.sqrt()).median())
     eps = float(f"{float((1e-6 * ((factor * own / tiny).square() - square)).median()):.4g}")
-    if not 0 < eps < 1 or not _close(small, factor * own / (square + eps).sqrt(), 1e-9):
+    if not 0 < eps < 1 or not are_close(small, factor * own / (square + eps).sqrt(), 1e-9):
         return None
     input, plain = conv_of(lifter, input)
     offset, factor = flow.stored(bias), float(f"{factor:.9g}")

@@ -100,7 +100,7 @@ def cat(lifter: Lifter, tensors: Sequence[Value], dim: int = 0) -> View:
     return joined(lifter, views, dim % len(views[0].axes))
 
 
-@rule("cat concat concatenate", first=True)
+@rule("cat concat concatenate", priority=1)
 def with_class_tokens(lifter: Lifter, tensors: Sequence[Value], dim: int = 0) -> View | None:
     *tables, last = tensors
     if len(last.shape) != 3 or dim % 3 != 1 or lifter.flow.source(last) != Source.INPUT:
@@ -121,7 +121,7 @@ def with_class_tokens(lifter: Lifter, tensors: Sequence[Value], dim: int = 0) ->
     return View(tensor, layout, (view.axes[0], *layout))
 
 
-@rule("cat concat concatenate", first=True)
+@rule("cat concat concatenate", priority=1)
 def with_zeros(lifter: Lifter, tensors: Sequence[Value], dim: int = 0) -> View | None:
     tables, rank = list(map(lifter.flow.constant, tensors)), len(tensors[0].shape)
     kept = [place for place, table in enumerate(tables) if table is None or bool(table.any())]
@@ -131,7 +131,7 @@ def with_zeros(lifter: Lifter, tensors: Sequence[Value], dim: int = 0) -> View |
     return _widened(lifter, lifter.view(tensors[kept[0]]), before)
 
 
-@rule("cat concat concatenate", first=True)
+@rule("cat concat concatenate", priority=1)
 def of_strided_parts(lifter: Lifter, tensors: Sequence[Value], dim: int = 0) -> View | None:
     """Every second row and column, at each of the four offsets, is a reshape."""
     calls = [lifter.flow.maker.get(value) for value in tensors]
@@ -283,3 +283,9 @@ def setitem(lifter: Lifter, input: Value, index: object, value: object) -> View 
     ]
     before, after = ([sliced(lifter, view, dim, *end)] if end[0] else [] for end in ends)
     return joined(lifter, [*before, expanded(lifter, new, shape, shape), *after], dim)
+
+
+@rule("zero fill")
+def fill(lifter: Lifter, input: Value, value: object = 0) -> View | None:
+    number = lifter.flow.number(value)
+    return None if number is None else table_view(lifter, torch.tensor(number).expand(input.shape))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import insort
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -20,16 +21,15 @@ _Rule = TypeVar("_Rule", bound=Rule)
 Sides: TypeAlias = tuple[tuple[int, int], ...]
 """Each side of a map or a grid, on the example and on the larger input."""
 
-RULES: dict[str, list[Rule]] = {}
+RULES: dict[str, list[tuple[int, Rule]]] = {}
 
 
-def rule(names: str, first: bool = False) -> Callable[[_Rule], _Rule]:
-    """`first` is for a rule that looks back for a pattern, and goes before the general one."""
+def rule(names: str, priority: int = 0) -> Callable[[_Rule], _Rule]:
+    """A rule that looks back for a pattern has a `priority`, and goes before the general one."""
 
     def register(function: _Rule) -> _Rule:
         for name in names.split():
-            rules = RULES.setdefault(name, [])
-            rules.insert(0 if first else len(rules), function)
+            insort(RULES.setdefault(name, []), (priority, function), key=lambda each: -each[0])
         return function
 
     return register
@@ -80,8 +80,9 @@ class Lifter:
     def view(self, value: object) -> View:
         if not isinstance(value, Value):
             raise Refusal(f"gives `{self.call.name}` a number where a tensor is usual")
-        if value in self.views:
+        if self.flow.source(value) != Source.CONSTANT:
             self.flow.require_current(value, self.call)
+        if value in self.views:
             return self.views[value]
         if self.flow.source(value) == Source.INPUT:
             raise Refusal("uses a tensor that does not keep the samples of a batch apart")

@@ -233,7 +233,7 @@ def with_weight(lifter: Lifter, name: str, view: View, found: Selection) -> View
     return view.on(lifter.emit(op, view.tensor, weights={"weight": found.stored(shape)}))
 
 
-@rule("add mul", first=True)
+@rule("add mul", priority=1)
 def weighted(lifter: Lifter, input: object, other: object) -> View | None:
     for tensor, weight in (input, other), (other, input):
         if isinstance(tensor, Value) and lifter.flow.source(tensor) == Source.INPUT:

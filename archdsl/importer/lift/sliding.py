@@ -211,7 +211,7 @@ def pool(lifter: Lifter, input: Value, *_: object, **__: object) -> View | None:
     return view
 
 
-@rule("div", first=True)
+@rule("div", priority=1)
 def without_padding(lifter: Lifter, input: Value, other: object) -> View | None:
     """An average over the same average of ones does not count the padding."""
     flow, view = lifter.flow, lifter.views.get(input)

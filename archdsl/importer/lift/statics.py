@@ -25,8 +25,8 @@ def start_of(value: Value) -> float | None:
 
 
 def parameter_view(lifter: Lifter, value: Value) -> View:
-    if not value.name:
-        raise Refusal("uses a parameter that the model does not own")
+    if not lifter.flow.is_parameter(value):
+        raise Refusal("uses a parameter that it changes, or that the model does not own")
     axes = tuple(map(fresh, value.shape))
     layout = [group for group in axes if group] or [()]
     layout[3:] = [sum(layout[3:], ())] if layout[3:] else []

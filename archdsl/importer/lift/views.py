@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from archdsl.capture import Call
 from archdsl.importer.listing import Tensor
-from archdsl.ir.shapes import Shape
+from archdsl.ir.shapes import Capsules, Map, Shape
 
 
 class Refusal(Exception):
@@ -97,7 +97,8 @@ class View:
 
     @property
     def kind(self) -> type[Shape]:
-        return type(self.tensor.shape)
+        """Capsules lie as a map with one side does."""
+        return Map if type(self.tensor.shape) is Capsules else type(self.tensor.shape)
 
     @property
     def shape(self) -> tuple[int, ...]:

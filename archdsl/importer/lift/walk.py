@@ -12,6 +12,7 @@ from archdsl.diagnostics import Fault
 from archdsl.importer.lift import (  # noqa: F401
     arithmetic,
     attention,
+    capsules,
     chance,
     formulas,
     joins,
@@ -101,7 +102,7 @@ class Walk:
         kwargs = {
             _NUMPY_NAMES.get(k, k) if call.name != "addmm" else k: v for k, v in call.kwargs.items()
         }
-        for each in rules:
+        for priority, each in rules:
             try:
                 _signature(each).bind(lifter, *call.args, **kwargs)
             except TypeError:
@@ -111,7 +112,7 @@ class Walk:
             except Fault as fault:
                 raise Refusal(f"calls `{call.name}` in a way that a spec cannot: {fault}") from None
             except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
-                if each is not rules[-1]:  # A guess at a pattern has failed.
+                if priority:  # A guess at a pattern has failed.
                     continue
                 raise Refusal(
                     f"calls `{call.name}` in a way that archdsl does not follow"

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 from archdsl.diagnostics import Fault, did_you_mean, listed
 from archdsl.ir.code import Call, Code, Constant, Operand, Text, X, call
 from archdsl.ir.op import Op, Saves
 from archdsl.ir.options import AxisSizes, Names, Pattern, ResultKind
-from archdsl.ir.patterns import Term, letters, names_in, resolved, spelled
+from archdsl.ir.patterns import Term, letters, names_in, parse, resolved, spelled
 from archdsl.ir.reach import Reads
 from archdsl.ir.shapes import Map, MisalignedFault, Shape, Tokens, Vector, Windows, show
 from archdsl.ir.sizes import may_differ, now
@@ -73,6 +74,18 @@ class Rearrange(_Patterned):
 
     def _given(self) -> dict[str, int]:
         return dict(zip(self.names.split(), self.sizes, strict=False))
+
+    def meaning(self) -> dict[str, Any]:
+        """Axes go by their places, and one with a stated size of 1 is none."""
+        terms, result = parse(self.pattern)
+        sizes = self._given()
+        names = [name for name in names_in(terms[0]) if sizes.get(name) != 1]
+        places = [
+            tuple([tuple([names.index(n) for n in group if n in names]) for group in term])
+            for term in (*terms, result)
+        ]
+        stated = tuple([sizes.get(name, 0) for name in names])
+        return self.values | {"pattern": str(places), "names": "", "sizes": stated}
 
     def infer(self, *inputs: Shape) -> Shape:
         (term,), result = resolved(self.pattern, inputs)
