@@ -97,7 +97,8 @@ def meanings(ops):
 )
 def test_a_spec_comes_back_with_its_own_operations(name, arguments, other):
     net = archdsl.load(name, **arguments)
-    shape = net.input_shape[0] if isinstance(net.input_shape, Ids) else net.input_shape
+    (shape,) = net.ir.input_shapes
+    shape = int(shape[0]) if isinstance(shape, Ids) else shape
     listing = lifted(net.to_torch(plain=True), shape, other=other and [other])
     layers = flatten(net.ir).layers
     assert meanings(step.op for step in listing.steps) == meanings(layer.op for layer in layers)

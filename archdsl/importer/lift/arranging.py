@@ -303,6 +303,8 @@ def settled(lifter: Lifter, view: View) -> View:
     if not own or own == (view.kind, view.layout) or view.kind is Windows or view.repeated:
         return view
     kind, layout = own
+    if kind is view.kind is Tokens and layout == (flat(view.positions), view.channels):
+        return view  # A grid serves wherever its sequence does, and keeps its sides.
     if len(layout) > MOST_AXES or not (op := _named(view.kind, view.layout, kind, layout)):
         return view
     return _placed(lifter, view, op, layout)

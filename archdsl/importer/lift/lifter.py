@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import insort
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -29,7 +28,8 @@ def rule(names: str, priority: int = 0) -> Callable[[_Rule], _Rule]:
 
     def register(function: _Rule) -> _Rule:
         for name in names.split():
-            insort(RULES.setdefault(name, []), (priority, function), key=lambda each: -each[0])
+            RULES.setdefault(name, []).append((priority, function))
+            RULES[name].sort(key=lambda each: -each[0])
         return function
 
     return register

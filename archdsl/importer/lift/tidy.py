@@ -167,9 +167,11 @@ def _role(step: Step | None, tensor: Tensor, sides: tuple[int, ...]) -> str:
         return ""
     if isinstance(step.op, ToGrid | ToTokens | ToMap):
         if tensor not in (step.inputs[0], step.outputs[0]):
-            return "like"
+            return "indifferent"
         ends = [each.shape for each in (step.inputs[0], step.outputs[0]) if each is not tensor]
         return "border" if ends[0].sides == sides else ""
+    if isinstance(step.op, Flatten) and prod(sides) == 1:
+        return "indifferent"
     if isinstance(step.op, GlobalAvgPool):
         return "pool"
     return "inside" if _works_by_position(step) else ""
