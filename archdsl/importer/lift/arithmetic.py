@@ -155,7 +155,7 @@ def combined(lifter: Lifter, name: str, first: View, second: View) -> View:
         real = flat(view.layout)
         wanted = tuple([group if group and group[0] in real else () for group in layout])
         is_vector = view.kind is Vector or (kind is Windows and view.kind is not Windows)
-        is_vector |= view.kind is Map and view.layout != wanted and has_batch(flat(view.axes))
+        is_vector |= view.kind is Map and (view.layout != wanted or kind is not Map)
         if view is not chief and is_vector and real in (channels, ()):
             wanted = (real,)
         tensors.append(arranged(lifter, view, kind, wanted).tensor)

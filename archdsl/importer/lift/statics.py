@@ -32,7 +32,8 @@ def parameter_view(lifter: Lifter, value: Value) -> View:
     layout[3:] = [sum(layout[3:], ())] if layout[3:] else []
     shape = tuple(map(size_of, layout))
     start = start_of(value)
-    op = Parameter(shape=shape, init="normal(0.02)" if start is None else start)
+    init = "normal(0.02)" if start is None else start
+    op = Parameter(shape=shape, init=init, kind="map" if shape[1:] else "auto")
     tensor = lifter.source(op, {"weight": reshaped_weight(Stored(value.name), shape)})
     return View(tensor, tuple(layout), axes)
 

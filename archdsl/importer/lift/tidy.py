@@ -23,6 +23,7 @@ from archdsl.ir.patterns import names_in, resolved
 from archdsl.ir.shapes import Map, Tokens, Vector
 
 SOURCES = Parameter, ConstantTable, Indices
+_KINDS: dict[type, str] = {Vector: "auto", Map: "map", Tokens: "tokens"}
 _BY_POSITION = ("activation", "arithmetic", "dropout", "norm")
 _ALSO_BY_POSITION = "linear add mul concat channel_slice plus minus product quotient channel_mean"
 
@@ -187,10 +188,7 @@ def shape_parameters(listing: Listing) -> None:
             continue
         while len(after := readers[step.outputs[0]]) == 1 and (move := after[0]):
             shape = move.outputs[0].shape
-            if not isinstance(move.op, Rearrange | Reshape | Flatten) or type(shape) not in (
-                Map,
-                Vector,
-            ):
+            if not isinstance(move.op, Rearrange | Reshape | Flatten) or type(shape) not in _KINDS:
                 break
             stored = step.weights["weight"]
             if isinstance(move.op, Rearrange):
@@ -203,7 +201,10 @@ def shape_parameters(listing: Listing) -> None:
                 ]
                 order = [names_in(term).index(name) for name in names_in(result)]
                 stored = permuted_weight(reshaped_weight(stored, tuple(sizes)), order)
-            step.op, step.outputs = step.op.with_values({"shape": shape[:]}), move.outputs
+            step.op, step.outputs = (
+                step.op.with_values({"shape": shape[:], "kind": _KINDS[type(shape)]}),
+                move.outputs,
+            )
             step.weights = {"weight": reshaped_weight(stored, shape[:])}
             gone.add(move)
     listing.steps = [step for step in listing.steps if step not in gone]
