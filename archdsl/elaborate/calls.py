@@ -53,8 +53,8 @@ class BlockCall(NamedTuple):
 
     def pattern(self) -> Hashable:
         """Equal for calls of one family that are given the same arguments."""
-        flags = [type(value) is bool for value in self.arguments.values()]
-        return self.family(), *self.arguments, *flags
+        kinds = [(type(value) is bool, type(value) is tuple) for value in self.arguments.values()]
+        return self.family(), *self.arguments, *kinds
 
     def family(self) -> Hashable:
         return self._given(), self.in_force

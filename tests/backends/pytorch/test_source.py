@@ -230,3 +230,10 @@ def test_a_rule_that_also_gives_the_width_before_its_stages():
           widen additive(48) { stage body: 18 x unit }
         }""")
     assert net.to_torch(plain=True)(torch.ones(1, 3, 4, 4)).shape == (1, 64, 4, 4)
+
+
+def test_an_argument_that_is_a_number_here_and_a_list_there():
+    text = "block unit(kernel) { conv(4, kernel) }\n"
+    text += "network N {\ninput 3x9x9\nunit(1) -> unit([1, 7])\n}"
+    sizes = [p.shape[2:] for p in archdsl.parse(text).to_torch(plain=True).parameters()]
+    assert sizes[::2] == [(1, 1), (1, 7)]
