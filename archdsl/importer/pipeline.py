@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import warnings
 from io import BytesIO
 from pathlib import Path
@@ -23,6 +22,7 @@ from archdsl.importer.sources import ModelSource, TooLarge
 from archdsl.importer.subject import Subject
 from archdsl.importer.tracing import Passes, Tracing
 from archdsl.ir.shapes import show
+from archdsl.syntax import tree
 
 _FEW_PARAMETERS = 500_000_000
 """A model that does not run without weights is given them for a figure, if it has no more."""
@@ -43,7 +43,7 @@ class ImportedNetwork(Network):
         self.remarks = tuple(found.remarks)
         text, shape = found.written.text, found.written.network.input_shape
         if proof.one_size if proof else found.holds_size:
-            text = _pinned(text, shape)
+            text = _pinned(found.written.network)
         if proof and proof.one_size:
             only = f"the spec takes only {show(shape)}, although the model takes other sizes"
             self.remarks += (f"{only}: {proof.one_size}",)
@@ -74,9 +74,14 @@ class ImportedNetwork(Network):
         files.write_whole(path, content, [source.path for source in self.sources if source.path])
 
 
-def _pinned(text: str, shape: tuple[int, ...]) -> str:
-    line = f'  require input.shape == {list(shape)}, "this spec holds for one size of input"'
-    return re.sub(r"^  input .*", lambda found: f"{found[0]}\n{line}", text, count=1, flags=re.M)
+def _pinned(network: Network) -> str:
+    """Its text, with a line after the input's that refuses any other."""
+    text, definition = network.spec, network.program.network
+    assert isinstance(definition, tree.Definition)
+    first = next(each for each in definition.body.statements if isinstance(each, tree.Input))
+    shape, end = [*network.input_shape], first.span.end
+    line = f'  require input.shape == {shape}, "this spec holds for one size of input"'
+    return f"{text[:end]}\n{line}{text[end:]}"
 
 
 def from_torch(model: nn.Module, example: object) -> ImportedNetwork:

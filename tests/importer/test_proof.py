@@ -169,3 +169,28 @@ def test_wrong_calls(model, given, said):
 def test_a_module_is_no_spec():
     with pytest.raises(archdsl.ArchError, match=r"archdsl\.from_torch\(model, example\)"):
         archdsl.load(nn.ReLU())
+
+
+def test_a_spec_that_cannot_follow_other_sizes_refuses_them():
+    class Uneven(nn.Conv2d):
+        def forward(self, x):
+            y = super().forward(x)
+            return y if x.shape[-1] == 8 else y.relu()
+
+    with pytest.warns(UserWarning, match="takes only 3×8×8"):
+        net = archdsl.from_torch(Uneven(3, 4, 3), torch.randn(1, 3, 8, 8))
+    with pytest.raises(archdsl.SpecError, match="one size of input"):
+        net.set(input=(3, 12, 12))
+
+
+def test_a_backward_of_its_own_is_named():
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.view_as(x))
+        backward = staticmethod(lambda ctx, gradient: -gradient)
+
+    class Adversary(nn.Linear):
+        def forward(self, x):
+            return super().forward(Reverse.apply(x))
+
+    with pytest.warns(UserWarning, match="`Reverse` has a backward of its own"):
+        archdsl.from_torch(Adversary(3, 2), torch.randn(1, 3))
