@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -47,7 +48,11 @@ def launched(
     torch.backends.cudnn.deterministic = True
     with memory_checked(to_save_memory):
         yield
-    state.destroy_process_group()
+    if state.num_processes > 1:
+        # The group's threads must end before Python does, or freeing a tensor there aborts.
+        state.wait_for_everyone()
+        state.destroy_process_group()
+        gc.collect()
 
 
 def _check_launch(device: torch.device) -> int:
