@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
-from itertools import pairwise
+from collections.abc import Hashable
 from typing import NamedTuple
 
-from torch import nn
-
 from archdsl.importer.structure.bodies import write_body
+from archdsl.importer.structure.classes import blocks_among, by_class
 from archdsl.importer.structure.forms import LABEL, SHARED, STREAMS, Body, Callee, Node, Wire, walk
 from archdsl.importer.structure.nesting import Group, is_weights
 from archdsl.importer.structure.parameters import Instance, Parameters
@@ -29,7 +27,6 @@ from archdsl.importer.structure.vocabulary import Namer, spelled
 from archdsl.importer.structure.wrapping import Listed, wrapped
 from archdsl.ir.shapes import Shape
 
-_MOST_PORTS = 6
 _MOST_CHOICES = 4
 _MOST_INLINE = 2
 """Steps of a choice that stands inside a call."""
@@ -56,13 +53,10 @@ class Blocks:
 
     def nodes_of(self, root: Group) -> list[Node]:
         """The root's nodes, once all inside it is defined."""
-        for groups in _by_class([*root.groups()][:-1]):
+        for groups in by_class([*root.groups()][:-1]):
             contents = {group: self._contents(group) for group in groups}
             self._done |= contents
-            kept = {
-                g: nodes for g, nodes in contents.items() if len(g.outputs) == 1 or len(nodes) > 4
-            }
-            if kept and not _dissolves(kept):
+            if kept := blocks_among(contents):
                 self._define([self._call(group, nodes) for group, nodes in kept.items()])
             for group in groups:
                 if group.declares:
@@ -118,6 +112,7 @@ class Blocks:
         labels = [local.take(_input_name(wire, first)) for wire in first.inputs[1:]]
         inner = slots(items)
         callee = Callee(name, found.order(), found.defaults, widths=frozenset(found.widths))
+        callee.keywords = tuple(found.values.keys() - {*found.widths, "kernel"})
         callee.is_block = callee.takes_labels = True
         callee.is_heavy = any(slot.callee.is_heavy for slot in inner)
         callee.is_unit = callee.is_heavy and not _is_row(inner)
@@ -175,78 +170,6 @@ def _declared(group: Group, nodes: list[Node]) -> list[Node]:
     assert group.declares
     chain = write_body(nodes, next(iter(group.inputs), None), group.outputs[0], plain=True)
     return [Node(SHARED, {}, group.declares, group.scope, parts={"chain": chain})]
-
-
-def _by_class(groups: list[Group]) -> Iterator[list[Group]]:
-    """Each class's instances together, after all that they hold, as far as recursion allows."""
-
-    def kind(group: Group) -> tuple[type, bool]:
-        return type(group.scope.module), group.declares is not None
-
-    while groups:
-        waiting = set(groups)
-        blocked = {g for g in groups if any(item in waiting for item in g.items)}
-        unfinished = {kind(group) for group in blocked if not _is_container(group)}
-        ready = [group for group in groups if group not in blocked]
-        smallest = kind(min(ready, key=lambda group: len(group.items)))
-        whole = [group for group in ready if kind(group) not in unfinished]
-        ready = whole or [group for group in ready if kind(group) == smallest]
-        classes: dict[Hashable, list[Group]] = {}
-        for group in ready:
-            classes.setdefault(kind(group), []).append(group)
-        yield from classes.values()
-        waiting.difference_update(ready)
-        groups = [group for group in groups if group in waiting]
-
-
-def _is_straight(nodes: list[Node]) -> bool:
-    in_a_row = all([*b.inputs.values()] == [a.output] for a, b in pairwise(nodes))
-    return in_a_row and len(nodes[0].inputs) <= 1
-
-
-def _dissolves(contents: dict[Group, list[Node]]) -> bool:
-    """Containers, trivial wrappers, and classes that only hold a stage are no blocks."""
-    group, first = next(iter(contents.items()))
-    every_body, longest = contents.values(), max(map(len, contents.values()))
-    if group.declares:
-        return all(map(_is_straight, every_body)) and (longest <= 3 or _is_container(group))
-    ports = max(max(len(each.inputs), len(each.outputs)) for each in contents)
-    busiest = max(sum(not _only_moves(node) for node in nodes) for nodes in every_body)
-    if _is_container(group) or ports > _MOST_PORTS or (busiest <= 1 and longest <= 3):
-        return True
-    if longest == 2 and not any(
-        len(b) == 2 and b[0].callee.is_block and b[1].callee.is_block for b in every_body
-    ):
-        return True
-    if longest <= 4 and all(_ends_a_residual(*item) for item in contents.items()):
-        return True
-    if longest <= 4 and len({len(each.inputs) for each in contents}) > 1:
-        return True
-    holds_stage = any(_numbered_units(nodes) > 1 for nodes in every_body)
-    if len(contents) == 1:
-        return holds_stage or len(group.outputs) > 1 or (longest <= 4 and _is_straight(first))
-    if any(len(each.outputs) > 1 for each in contents):
-        return holds_stage and not any(node.op for nodes in every_body for node in nodes)
-    merges = (n for nodes in every_body for n in nodes if n.callee.op and "1" in n.inputs)
-    return holds_stage and not any(node.output.shape.sides for node in merges)
-
-
-def _only_moves(node: Node) -> bool:
-    return node.op is not None and node.op.category == "shape"
-
-
-def _is_container(group: Group) -> bool:
-    return type(group.scope.module) in (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Module)
-
-
-def _ends_a_residual(group: Group, nodes: list[Node]) -> bool:
-    """Whether it is handed the tensor that it adds."""
-    sums = [node for node in nodes if node.callee.name == "add"]
-    return len(group.inputs) > 1 and any(w in group.inputs for n in sums for w in n.inputs.values())
-
-
-def _numbered_units(nodes: list[Node]) -> int:
-    return sum(node.callee.is_unit and node.scope.path[-1:].isdigit() for node in nodes)
 
 
 def _overlay(calls: dict[int, _Call]) -> list[Item] | None:

@@ -60,7 +60,13 @@ def declare_externs(nodes: list[Node], names: Namer) -> list[str]:
             and len({node.options[name] for node in members}) > 1
         ]
         shown = {"products": "none"} | shown | {name: name for name in varied}
-        callee = Callee(names.take(title), tuple(varied), takes_labels=True, is_heavy=True)
+        callee = Callee(
+            names.take(title),
+            tuple(varied),
+            takes_labels=True,
+            keywords=("count", "products", "stride"),
+            is_heavy=True,
+        )
         for node in members:
             node.callee, node.options = callee, {name: node.options[name] for name in varied}
         listed = ", ".join([*varied, *[*first.inputs][1:]])

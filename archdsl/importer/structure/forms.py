@@ -53,6 +53,8 @@ class Callee:
     """The parameters that count channels."""
     takes_labels: bool = False
     """Whether its further inputs must be labels, as those of a block must."""
+    keywords: tuple[str, ...] = ()
+    """Parameters without a default that are given by name all the same."""
     is_heavy: bool = False
     """Whether it is or holds a weight matrix."""
 

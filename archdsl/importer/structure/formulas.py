@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from itertools import combinations, pairwise
+from math import isclose
 from typing import NamedTuple
 
 from archdsl.importer.structure.forms import Value
@@ -67,6 +68,10 @@ def scaled(wanted: _Numbers, known: list[Known]) -> str | None:
         if not others and top and (is_simple if evidence > 1 else bottom == 1 and top <= 8):
             return f"{top} * " * (top != 1) + text + f" // {bottom}" * (bottom > 1)
     for text, base in bases if evidence > 2 else ():
+        for n in (1, 2, 3, 4):
+            rest, *more = {value - n * base[k] for k, value in wanted.items()}
+            if not more:
+                return f"{n} * " * (n > 1) + f"{text} {'+' if rest > 0 else '-'} {abs(rest)}"
         for n in (2, 4, 8, 16, 3):
             if holds(lambda a, _, n=n: a // n, base):  # type: ignore[misc]
                 return f"{text} // {n}"
@@ -80,6 +85,16 @@ def scaled(wanted: _Numbers, known: list[Known]) -> str | None:
         if holds(lambda a, b: b - a, a, b):
             return f"{other} - {one}"
     return None
+
+
+def share_of(wanted: Mapping[int, Value], whole: Known) -> str | None:
+    """The wanted rates as one short fraction of others."""
+    pairs = [(value, whole.values.get(k)) for k, value in wanted.items()]
+    rates = [(a, b) for a, b in pairs if isinstance(a, int | float) and isinstance(b, int | float)]
+    if len(rates) < len(pairs) or not (total := sum(b for _, b in rates)):
+        return None
+    share = round(sum(a for a, _ in rates) / total, 3)
+    return f"{share:g} * {whole.text}" if all(isclose(a, share * b) for a, b in rates) else None
 
 
 def steadier_ratio(wanted: _Numbers, known: list[Known]) -> Known | None:

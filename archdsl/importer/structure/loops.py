@@ -11,6 +11,7 @@ _LONGEST_PASS = 6
 _MOST_LISTS = 3
 _LEAST_SAVED = 2
 """Lines. A table's rows read better than a loop that saves fewer."""
+_LEAST_ROWS = 6
 _MOST_PASSES = 12
 _NAMES = {"count": "depth", "features": "width", "p": "rate"}
 
@@ -68,7 +69,11 @@ def _saved(passes: list[Body]) -> int:
     if len(passes) < 3 or not any(f.callee is STAGE or f.callee.is_unit for f in passes[0]):
         return 0
     lists, rows = len(_lists(passes)), sum(form.is_heavy for form in passes[0])
-    return 0 if lists > _MOST_LISTS else rows * (len(passes) - 1) - 2 - lists * (lists > 1)
+    return (
+        0
+        if lists > _MOST_LISTS or rows * len(passes) < _LEAST_ROWS
+        else rows * (len(passes) - 1) - 2 - lists * (lists > 1)
+    )
 
 
 def _loop(passes: list[Body], names: Namer) -> Form:

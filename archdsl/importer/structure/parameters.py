@@ -47,7 +47,7 @@ class Parameters:
         self._out = {k: each.output.shape.channels for k, each in instances.items()}
         columns = [c for slot in slots(items) for row in slot.columns.values() for c in row]
         widths = sorted(filter(_is_width, columns), key=self._precedence)
-        others = sorted([c for c in columns if not _is_width(c)], key=lambda c: -len(c.values))
+        others = sorted([c for c in columns if not _is_width(c)], key=_reach, reverse=True)
         varying = {tuple(c.values.items()) for c in widths if len(set(c.values.values())) > 2}
         self._is_table = len(varying) > _MOST_NAMED and not any(
             self._share_of_output(column.values) for column in widths if len(column.values) > 1
@@ -66,7 +66,7 @@ class Parameters:
 
     def order(self) -> tuple[str, ...]:
         """Those without a default come first, and `width` before all."""
-        rank = {"width": 0, "stride": 2, "index": 4}
+        rank = {"width": 0, "kernel": 2, "stride": 2, "index": 4}
         return tuple(
             sorted(
                 self.values,
@@ -145,6 +145,12 @@ class Parameters:
             return (is_stride and formulas.equal(values, strides)) or spelled(*distinct)
         if text := formulas.equal(values, self._others):
             return text
+        for known in self._others if _is_rate(column) else ():
+            if known.text == "drop" and (text := formulas.share_of(values, known)):
+                return text
+        explained = [Known(t, c.values) for c, t in self.texts.items() if isinstance(c, Column)]
+        if option == "heads" and (text := formulas.equal(values, explained)):
+            return text
         for text, base in formulas.covering(whole, self._others):
             if option in ("padding", "shift") and all(base[k] // 2 == n for k, n in whole.items()):
                 return f"{text} // 2"
@@ -215,12 +221,14 @@ class Parameters:
     def _name_repeats(self) -> None:
         """A long expression gets a `let` if it stands several times, or beside a long step."""
         counts, names = Counter(self.texts.values()), dict[str, str]()
+        columns = {user: text for user, text in self.texts.items() if isinstance(user, Column)}
+        heads = {text for column, text in columns.items() if column.option == "heads"}
         for user, text in self.texts.items():
             times = counts[text] - 1
             if isinstance(user, Choice):
                 times += any(slot.callee.is_heavy for slot in slots(user.then))
                 wanted = "reshapes" if " or " in text else "keeps_shape" if " and " in text else ""
-            elif user.option in ("heads", "g"):
+            elif text in heads:
                 wanted = "heads"
             else:
                 wanted = "half" if text.endswith("// 2") else "inner" * _is_width(user)
@@ -241,6 +249,16 @@ class Parameters:
                 self.defaults[name] = _NEUTRAL[name]
             elif is_needed or (not is_given and 2 * times > len(values)):
                 self.defaults.setdefault(name, usual)
+
+
+def _reach(column: Column) -> tuple[int, float]:
+    """A column can explain those with fewer instances, and a rate the lower rates."""
+    rates = [v for v in column.values.values() if isinstance(v, float) and _is_rate(column)]
+    return len(column.values), sum(rates)
+
+
+def _is_rate(column: Column) -> bool:
+    return column.option == "drop" or (column.callee.name, column.option) == ("drop_path", "p")
 
 
 def _subject(choice: Choice) -> str:

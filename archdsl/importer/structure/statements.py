@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
-from archdsl.importer.structure.forms import LABEL, LOOP, OUTPUT, RULE, SHARED, STAGE, STREAMS, USE
+from archdsl.importer.structure.forms import LABEL, LOOP, OUTPUT, RULE, SHARED, STAGE, USE
 from archdsl.importer.structure.steps import ARROW, Steps, fits
 from archdsl.importer.structure.templates import Choice, Column, Item, Slot, attribute, slots
 from archdsl.importer.structure.vocabulary import Namer, spelled
 from archdsl.importer.structure.wrapping import WIDTH, Row, Text, flat, wrapped
 
 _NOUNS = {
+    "stage": "blocks",
+    "streams": "streams",
+    "shared": "tied",
     "add": "total",
     "plus": "total",
     "residual": "total",
@@ -31,6 +34,7 @@ _NOUNS = {
     "activation": "active",
 }
 """A label for the result of a layer, or of a category, that has no attribute name."""
+_WORDY = ("rearrange", "max_pool", "avg_pool")
 _MOST_IN_A_STEM = 4
 
 
@@ -59,7 +63,7 @@ def _is_unit(item: Item) -> bool:
 def _stands_alone(item: Item) -> bool:
     if isinstance(item, Choice):
         inner = slots([item])
-        is_long = len(inner) > 2 or any(s.callee.name == "rearrange" for s in inner)
+        is_long = len(inner) > 2 or any(s.callee.name in _WORDY for s in inner)
         return is_long or _is_heavy(item) or any(s.is_labelled or s.callee is LABEL for s in inner)
     return item.callee in (STAGE, SHARED, OUTPUT) or "body" in item.parts
 
@@ -77,12 +81,27 @@ def _phrases(run: list[Item]) -> list[list[Item]]:
         starts = _is_heavy(item) or (
             _category(first) == _category(item) == "norm" and heavy_left > 0
         )
-        if has_heavy and starts:
+        is_separable = has_heavy and _category(phrases[-1][-1]) == _category(item) == "conv"
+        if has_heavy and starts and not is_separable:
             phrases.append([])
             has_heavy = False
         phrases[-1].append(item)
         has_heavy, heavy_left = has_heavy or _is_heavy(item), heavy_left - _is_heavy(item)
     return phrases
+
+
+def _names_for(slot: Slot, phrase: list[Item], wanted: str, is_row: bool) -> list[str]:
+    """Best first: the source's name for the tensor or for a module that made it, then a noun."""
+    steps = [s for s in phrase[::-1] if isinstance(s, Slot) and s.callee not in (LABEL, USE)]
+    steps.sort(key=lambda step: not _is_heavy(step))
+    names = [attribute(slot.form.gives.name), wanted]
+    for step in steps:
+        parts = [part for part in step.form.path.split(".") if not part.isdigit()]
+        names += [part for part in parts if part[-1:].isdigit()] + parts[::-1]
+    noun = _NOUNS.get(slot.callee.name) or _NOUNS.get(slot.form.category, "result")
+    if is_row or slot.callee.is_block:
+        noun = "layer"
+    return [*filter(None, names), noun]
 
 
 class _Lines:
@@ -107,33 +126,17 @@ class _Lines:
                 is_row = place in ends or (at_top and any(map(_is_heavy, phrase)))
                 label = ""
                 if isinstance(last, Slot) and (last.is_labelled or is_row):
-                    label = f"{self._label(last, phrase, ends.get(place, ''))}: "
+                    label = f"{self._label(last, phrase, ends.get(place, ''), is_row)}: "
                 *before, final = [texts] if is_row else _split(texts, WIDTH - indent - len(label))
                 for some in before:
                     lines += _line(Row(some, ARROW), indent)
                 lines += _line(Row([label, Row(final, ARROW)]), indent)
         return lines
 
-    def _label(self, slot: Slot, phrase: list[Item], wanted: str = "") -> str:
-        steps = [
-            item
-            for item in phrase[::-1]
-            if isinstance(item, Slot) and item.callee not in (LABEL, USE)
-        ]
-        steps.sort(key=lambda step: not _is_heavy(step))
-        found = [
-            attribute(slot.form.gives.name),
-            wanted,
-            *[part for s in steps for part in s.form.path.split(".")[::-1] if not part.isdigit()],
-        ]
-        noun = _NOUNS.get(slot.callee.name) or _NOUNS.get(slot.form.category, "result")
-        if slot.callee is STAGE or slot.callee.is_block:
-            noun = "blocks" if slot.callee is STAGE else "unit"
-        elif slot.callee in (STREAMS, SHARED):
-            noun = "streams" if slot.callee is STREAMS else "tied"
-        name = next((name for name in found if name and not Namer.is_reserved(name)), noun)
+    def _label(self, slot: Slot, phrase: list[Item], wanted: str = "", is_row: bool = False) -> str:
+        name = next(n for n in _names_for(slot, phrase, wanted, is_row) if not Namer.is_reserved(n))
         if self._in_loop:
-            name = name.rstrip("0123456789_") or noun
+            name = name.rstrip("0123456789_") or name
         self.wanted[name] += not self._in_loop  # A loop numbers its labels itself.
         if self._in_loop and (self._repeated[name] or Namer.is_reserved(name)):
             form = slot.form

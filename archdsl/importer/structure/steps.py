@@ -98,7 +98,7 @@ class Steps:
             if name in callee.defaults:
                 usual = spelled(callee.defaults[name])
             by_position &= text is not None and name not in callee.follows
-            by_position &= name not in callee.defaults
+            by_position &= name not in callee.defaults and name not in callee.keywords
             if text is not None and text != usual:
                 keyword = "" if by_position else f"{name} = "
                 is_long = len(text) > 40 and text[0] == "["

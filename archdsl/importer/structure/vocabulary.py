@@ -11,7 +11,9 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import cache
 from itertools import count
+from math import isclose
 
+from archdsl.analysis.sameness import RATE_TOLERANCE
 from archdsl.backends.pytorch.names import MODULE_ATTRIBUTES
 from archdsl.elaborate.built_in import BUILT_IN
 from archdsl.elaborate.program import library
@@ -44,6 +46,7 @@ _OPERATORS = {
     "at_most": "min(identity, {})",
     "negative": "(-identity)",
 }
+_LARGEST_DIVISOR = 2000
 _HABITS = ("bias", "eps", "momentum", "init", "approximate", "slope", "affine", "count_padding")
 """The options that an author settles once for a whole network."""
 
@@ -61,7 +64,7 @@ def spelled(value: Value) -> str:
         return str(int(value))
     if (
         len(text := repr(value)) > 12
-        and float(near := Fraction(value).limit_denominator(999)) == value
+        and float(near := Fraction(value).limit_denominator(_LARGEST_DIVISOR)) == value
     ):
         return f"{near.numerator} / {near.denominator}"
     return min(format(Decimal(text), "f"), text, key=lambda each: len(each) > 9)
@@ -130,7 +133,12 @@ def options_of(op: Op) -> dict[str, Value]:
     if isinstance(op, Rearrange):
         sizes = dict(zip(values.pop("names").split(), values.pop("sizes"), strict=True))
         return values | sizes
-    if isinstance(op, Conv) and op.padding != "same_tf":
+    if op.name == "drop_path":
+        near = float(Fraction(values["p"]).limit_denominator(_LARGEST_DIVISOR))
+        values["p"] = (
+            near if isclose(near, values["p"], rel_tol=RATE_TOLERANCE / 4) else values["p"]
+        )
+    elif isinstance(op, Conv) and op.padding != "same_tf":
         if op.zeros() == tuple([side - 1 for side in op.window()]):
             values["padding"] = "same"
         elif not any(op.zeros()):
