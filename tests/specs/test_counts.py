@@ -21,12 +21,10 @@ MORE = {row["name"]: row for row in json.loads((HERE / "reference_more.json").re
 
 def test_the_shipped_specs_are_the_measured_ones_and_a_unet():
     assert len(REFERENCE) == 65
-    assert set(files.shipped_names()) - set(MORE) == {*REFERENCE, "unet"}
+    assert set(files.shipped_names()) == {*REFERENCE, "unet", *(n for n in MORE if "@" not in n)}
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in MORE if name.partition("@")[0] in files.shipped_names()]
-)
+@pytest.mark.parametrize("name", MORE)
 def test_static_and_built_counts_of_the_other_kinds(name):
     row, (spec, resized, _) = MORE[name], name.partition("@")
     net = archdsl.load(spec, **({"input": tuple(row["input"])} if resized else {}))
