@@ -8,11 +8,12 @@ from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from archdsl import private_torch
 from archdsl.capture import Call, Observer, Trace, trace
 from archdsl.diagnostics import ArchError, listed
+from archdsl.importer.composites import SpelledOut
 from archdsl.importer.hollow import Hollow
 from archdsl.importer.sealing import place_sealed, seal
 from archdsl.importer.subject import Subject, borrowed, tensors_of
@@ -103,6 +104,10 @@ class Tracing:
         self._others = []
         return None
 
+    def _run(self, model: nn.Module, *inputs: Tensor) -> dict[str, Tensor]:
+        with SpelledOut():
+            return self.subject.run(model, *inputs)
+
     def _traced(
         self,
         inputs: Sequence[Tensor],
@@ -118,7 +123,7 @@ class Tracing:
             with self._mode:
                 model.train(training)
                 seal(model, opaque, len(inputs[0]))
-                found = trace(model, copies, forward=subject.run, observer=observer)
+                found = trace(model, copies, forward=self._run, observer=observer)
         if not found.result:
             raise ArchError(f"`{subject.name}` returns no tensor")
         place_sealed(found)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 import torchvision
 from support import student_models
 from support.imported import assert_same_outputs, count, externs, shaken
@@ -25,6 +26,30 @@ def test_a_hand_written_model(name):
     assert net.params == count(model)
     assert_same_outputs(net, model, *example(model, batch=4))
     assert name in net.draw().content
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        nn.GLU(1),
+        nn.Softsign(),
+        nn.LogSigmoid(),
+        nn.Threshold(0.5, 0.5),
+        lambda x: F.interpolate(x, size=3, mode="area"),
+        lambda x: F.cosine_similarity(x.flatten(1), x.relu().flatten(1)),
+        lambda x: F.pairwise_distance(x.flatten(1), x.relu().flatten(1), keepdim=True),
+        lambda x: F.pairwise_distance(x.flatten(1), x.relu().flatten(1), p=1),
+    ],
+)
+def test_a_function_that_is_several_layers(function):
+    class Model(nn.Conv2d):
+        def forward(self, x):
+            return function(super().forward(x)).reshape(len(x), -1)
+
+    model, x = Model(3, 4, 1), torch.randn(2, 3, 6, 6)
+    net = archdsl.from_torch(model, x)
+    assert externs(net) == []
+    assert_same_outputs(net, model, x)
 
 
 def test_the_spec_follows_the_source_to_another_size():

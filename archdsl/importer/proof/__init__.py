@@ -30,7 +30,8 @@ from archdsl.runtime.weights.formats import first_line
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-5}
 """What float32 cannot settle, as in a deep network whose rounding grows, float64 does."""
 _COSTLY = 10**10
-"""From this many MACs on, fewer samples are run."""
+"""From this many MACs on, fewer samples are run, and float64 only where rounding is a likely cause."""
+_BEYOND_ROUNDING = 1e-2
 
 
 class Differs(ArchError):
@@ -146,7 +147,8 @@ class _Trial:
         if self._drew_uniform:
             second, _ = self._compare(flipped := case._replace(low_keeps=True))
             first, case = min((first, case), (second, flipped), key=lambda pair: pair[0])
-        if TOLERANCE[case.dtype] < first < math.inf:
+        is_costly = self._graph.root.macs >= _COSTLY
+        if TOLERANCE[case.dtype] < first < (_BEYOND_ROUNDING if is_costly else math.inf):
             with suppress(ArchError):  # The source may insist on float32.
                 first, where = self._compare(exact := case._replace(dtype=torch.float64))
                 case = exact
