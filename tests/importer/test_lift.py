@@ -180,6 +180,33 @@ def test_the_operations_and_their_values_at_two_sizes(name):
         assert difference(listing, model, [each]) < 1e-5
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.fold(
+            F.unfold(x, 3, padding=1, stride=2).tanh(), (6, 8), 3, padding=1, stride=2
+        ),
+        lambda x: F.fold(F.unfold(x, (2, 3), (2, 1)).tanh(), (6, 8), (2, 3), (2, 1)),
+        lambda x: F.unfold(x, 2, stride=2),
+        lambda x: F.glu(x, 1) + F.logsigmoid(x[:, :2]),
+        lambda x: (
+            F.cosine_similarity(x, x.tanh()) + F.pairwise_distance(x, x.cos()).sum(1)[..., None]
+        ),
+        lambda x: x.masked_fill(torch.eye(6, 8) > 0, 3),
+        lambda x: torch.baddbmm(x[:, 0, :, :6], x[:, 1], x[:, 2].mT, beta=2, alpha=3),
+        lambda x: (
+            x.std((2, 3)) + x.max(2)[0].var(2, unbiased=False) + F.normalize(x).norm(dim=(2, 3))
+        ),
+        lambda x: F.group_norm(x, 2) + F.layer_norm(x, (6, 8)) + F.instance_norm(x),
+        lambda x: F.pad(x, (1, -2, 0, 1), value=1) + F.pad(x, (0, 0, 1, 0), "reflect")[..., 1:],
+        lambda x: F.interpolate(x, (5, 5), mode="bicubic") + F.adaptive_max_pool2d(x, 5),
+        lambda x: x[:, [3, 1]],
+    ],
+)
+def test_calls_that_take_several_operations(function):
+    assert difference(lifted(of(function), MAP[0]), of(function), MAP[:1]) < 1e-5
+
+
 def test_training_draws_and_normalises_as_the_source_does():
     timm, ops = pytest.importorskip("timm.layers"), pytest.importorskip("torchvision.ops")
     drops = [
@@ -236,7 +263,8 @@ def through_a_view(x):
         (lambda m, x: x.relu() if m.training else x.tanh(), "something else in evaluation"),
         (lambda _, x: through_a_view(x), "through a view"),
         (lambda _, x: x.to(torch.half).float(), "turns torch.float32 into"),
-        (lambda _, x: x.detach() * x, "calls `detach`"),
+        (lambda _, x: x.detach() * x, "stops the gradient"),
+        (lambda _, x: torch.no_grad()(torch.tanh)(x) * x, "stops the gradient"),
     ],
 )
 def test_a_refusal_names_the_smallest_module_and_the_cause(function, reason):

@@ -1,25 +1,23 @@
-"""Calls that work value by value, and reductions."""
+"""Calls that work value by value."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import groupby
 from math import isfinite
-from typing import Any
 
 from archdsl.capture import Value
 from archdsl.importer.lift.arranging import (
     MOST_AXES,
     arranged,
     in_windows,
-    on_channels,
     out_of_windows,
     settled,
 )
 from archdsl.importer.lift.factoring import matched
 from archdsl.importer.lift.flow import Source, name_of
 from archdsl.importer.lift.lifter import Lifter, rule
-from archdsl.importer.lift.moves import expanded, numbers
+from archdsl.importer.lift.moves import expanded
+from archdsl.importer.lift.statics import table_view
 from archdsl.importer.lift.views import (
     Group,
     Groups,
@@ -34,10 +32,8 @@ from archdsl.ir.op import Op
 from archdsl.ir.ops import OPS
 from archdsl.ir.ops import activations as act
 from archdsl.ir.ops import elementwise as ew
-from archdsl.ir.ops import reductions as red
 from archdsl.ir.ops.merges import Add, Mul
-from archdsl.ir.ops.pools import GlobalAvgPool, GlobalMaxPool
-from archdsl.ir.shapes import Map, Tokens, Vector, Windows
+from archdsl.ir.shapes import Map, Vector, Windows
 
 _PLAIN = "relu relu6 selu silu mish hardswish hardsigmoid tanh sigmoid abs sqrt exp log sin cos"
 _BINARY: dict[str, type[Op]] = {
@@ -95,7 +91,7 @@ def with_number(
     return applied(lifter, view, op)
 
 
-def _parted(layout: Groups, *sets: Group) -> Groups:
+def parted(layout: Groups, *sets: Group) -> Groups:
     """With each axis cut where the atoms change in which of the sets they are."""
 
     def key(atom: object) -> list[bool]:
@@ -147,7 +143,7 @@ def combined(lifter: Lifter, name: str, first: View, second: View) -> View:
         if extra and () in layout and extra in other.layout:
             empty = layout.index(())
             layout, extra = (*layout[:empty], extra, *layout[empty + 1 :]), ()
-        layout = _parted((*layout, extra), own, theirs)
+        layout = parted((*layout, extra), own, theirs)
     kind = Map if chief.kind is Vector else chief.kind
     channels = layout[0 if kind is Map else -1]
     tensors = []
@@ -281,115 +277,19 @@ def clamp(lifter: Lifter, input: Value, min: object = None, max: object = None) 
     return view
 
 
-def softmax_of(lifter: Lifter, view: View, dim: int, op: Op) -> View:
-    view = on_channels(lifter, view, dim, (Map, Vector, Tokens))
-    return view.on(lifter.emit(op, view.tensor))
+@rule("log_sigmoid logsigmoid")
+def log_sigmoid(lifter: Lifter, input: Value) -> View:
+    return applied(lifter, lifter.view(input), ew.Negative(), act.Softplus(), ew.Negative())
 
 
-@rule("softmax log_softmax")
-def softmax(lifter: Lifter, input: Value, dim: int | None = None, *_: object, **__: object) -> View:
-    dim = int(len(input.shape) not in (0, 1, 3)) if dim is None else dim
-    return softmax_of(lifter, lifter.view(input), dim, OPS[lifter.call.name]())
-
-
-def reduced(
-    lifter: Lifter, kind: type[Op], view: View, dims: Sequence[int], keep: bool = True
-) -> View:
-    dims = [dim % len(view.axes) for dim in dims] or range(len(view.axes))
-    gone = flat([view.axes[dim] for dim in dims])
-    if has_batch(gone):
-        raise Refusal("works across the samples of a batch")
-    axes = [() if dim in dims else g for dim, g in enumerate(view.axes) if keep or dim not in dims]
-    if not gone and kind not in (red.Variance, red.L2Norm):
-        return view.having(axes)
-    view = settled(lifter, view)
-    missing = tuple([atom for atom in gone if atom not in flat(view.layout)])
-    if missing or any(0 < len(set(group) & set(gone)) < len(group) for group in view.layout):
-        view = out_of_windows(lifter, view)
-        view = arranged(lifter, view, view.kind, _parted((*view.layout, missing), gone))
-    layout = tuple([() if set(group) & set(gone) else group for group in view.layout])
-    names = [
-        name[1:]
-        for name, g in zip(view.tensor.shape.axis_names(), view.layout, strict=True)
-        if set(g) & set(gone)
-    ]
-    if set(flat(view.positions)) == set(gone):
-        names, pool = ["positions"], {"mean": GlobalAvgPool, "max": GlobalMaxPool}.get(kind.name)
-        if pool and (view.kind is Map or not keep):
-            layout = layout if view.kind is Map else layout[-1:]
-            return View(lifter.emit(pool(), view.tensor), layout, tuple(axes))
-    tensor = lifter.emit(kind.of({"over": " ".join(names)}), view.tensor)
-    return View(tensor, layout, tuple(axes))
-
-
-@rule("mean sum amax amin")
-def reduce(
-    lifter: Lifter, input: Value, dim: object = (), keepdim: bool = False, dtype: object = None
-) -> View:
-    kind = OPS[lifter.call.name.removeprefix("a")]
-    return reduced(lifter, kind, lifter.view(input), numbers(dim), keepdim)
-
-
-@rule("max min")
-def extreme(lifter: Lifter, input: Value, dim: int, keepdim: bool = False) -> list[View]:
-    """Its second result, the indices, is refused where it is used."""
-    return [reduced(lifter, OPS[lifter.call.name], lifter.view(input), [dim], keepdim)]
-
-
-@rule("var std")
-def variance(
-    lifter: Lifter,
-    input: Value,
-    dim: object = (),
-    unbiased: bool = True,
-    keepdim: bool = False,
-    correction: int | None = None,
-) -> View:
-    whole, dims = lifter.view(input), numbers(dim)
-    view = reduced(lifter, red.Variance, whole, dims, keepdim)
-    atoms = flat([whole.axes[each] for each in dims] or whole.axes)
-    if lost := int(unbiased) if correction is None else correction:
-        view = with_number(lifter, "mul", view, size_of(atoms) / (size_of(atoms) - lost))
-        if any(atom.follows for atom in atoms):
-            lifter.hold(view.tensor)
-    return applied(lifter, view, ew.Sqrt()) if lifter.call.name == "std" else view
-
-
-@rule("norm linalg_vector_norm linalg_norm")
-def norm(
-    lifter: Lifter,
-    input: Value,
-    p: Any = 2,
-    dim: object = (),
-    keepdim: bool = False,
-    **more: object,
-) -> View | None:
-    p, dims = more.pop("ord", p), numbers(dim)
-    is_of_matrix = lifter.call.name == "linalg_norm" and len(dims) != 1 and p is not None
-    if p not in (2, "fro", None) or any(more.values()) or is_of_matrix:
+@rule("masked_fill")
+def masked_fill(lifter: Lifter, input: Value, mask: Value, value: object) -> View | None:
+    flags, number = lifter.flow.constant(mask), lifter.flow.number(value)
+    if flags is None or number is None or not isfinite(number):
         return None
-    return reduced(lifter, red.L2Norm, lifter.view(input), dims, keepdim)
-
-
-@rule("normalize")
-def normalize(
-    lifter: Lifter, input: Value, p: float = 2, dim: int = 1, eps: float = 1e-12, out: None = None
-) -> View | None:
-    if p != 2 or out:
-        return None
-    view = lifter.view(input)
-    length = with_number(lifter, "maximum", reduced(lifter, red.L2Norm, view, numbers(dim)), eps)
-    return combined(lifter, "div", view, length)
-
-
-def standardised(
-    lifter: Lifter, view: View, dims: Sequence[int], eps: float, centred: bool = True
-) -> View:
-    """A norm without a scale or a shift."""
-    if centred:
-        spread = reduced(lifter, red.Variance, view, dims)
-        view = combined(lifter, "sub", view, reduced(lifter, red.Mean, view, dims))
-    else:
-        spread = reduced(lifter, red.Mean, with_number(lifter, "pow", view, 2), dims)
-    deviation = applied(lifter, with_number(lifter, "add", spread, eps), ew.Sqrt())
-    return combined(lifter, "div", view, deviation)
+    view = combined(lifter, "mul", lifter.view(input), table_view(lifter, (~flags).float()))
+    if number:
+        view = combined(lifter, "add", view, table_view(lifter, flags.double() * number))
+    if lifter.flow.larger.get(mask, mask.shape)[-2:] != mask.shape[-2:]:
+        lifter.hold(view.tensor)
+    return view

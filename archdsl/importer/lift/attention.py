@@ -6,13 +6,14 @@ from math import isclose, sqrt
 from typing import NamedTuple
 
 from archdsl.capture import Call, Value
-from archdsl.importer.lift.arithmetic import applied, binary_name, combined, softmax_of, with_number
+from archdsl.importer.lift.arithmetic import applied, binary_name, combined, with_number
 from archdsl.importer.lift.arranging import arranged, in_runs, in_windows
 from archdsl.importer.lift.biases import Scores, Term, bias_tensor, read_bias, term_view
 from archdsl.importer.lift.factoring import matched, reshaped
 from archdsl.importer.lift.flow import KEEPS_VALUES, RESHAPES, Flow, Source, name_of, rows
 from archdsl.importer.lift.lifter import Lifter, rule
 from archdsl.importer.lift.products import dense, einsum_labels, multiplied
+from archdsl.importer.lift.reductions import softmax_of
 from archdsl.importer.lift.views import (
     Group,
     Refusal,

@@ -49,6 +49,10 @@ def joined(lifter: Lifter, views: Sequence[View], dim: int) -> View:
     if any(has_batch(view.axes[dim]) for view in views):
         raise Refusal("joins tensors along the batch")
     views = [settled(lifter, view) for view in views]
+    if dim == 1 and all(v.kind is Map and v.axes == ((lifter.batch,), *v.layout) for v in views):
+        tensor = lifter.emit(Concat(), *[view.tensor for view in views])
+        whole = (fresh(tensor.shape.channels), *views[0].positions)
+        return View(tensor, whole, (views[0].axes[0], *whole))
     views = [fused(lifter, view, view.axes[dim]) for view in views]
     rank = len(views[0].axes)
     labels = [[d if d != dim else -1 - i for d in range(rank)] for i in range(len(views))]

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import torch
 
 from archdsl.capture import Value
-from archdsl.importer.lift.arithmetic import combined, standardised
+from archdsl.importer.lift.arithmetic import combined
 from archdsl.importer.lift.arranging import arranged, as_in_source, on_channels, settled
 from archdsl.importer.lift.factoring import reshaped
 from archdsl.importer.lift.flow import Selection, Source
 from archdsl.importer.lift.lifter import Lifter, rule
 from archdsl.importer.lift.moves import numbers
+from archdsl.importer.lift.reductions import standardised
 from archdsl.importer.lift.statics import repeats_along, start_of
 from archdsl.importer.lift.views import Refusal, View, flat, has_batch, size_of, unbatched
 from archdsl.importer.listing import Stored

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from string import ascii_letters
 
 from archdsl.capture import Value, leaves
-from archdsl.importer.lift.arithmetic import combined, reduced
+from archdsl.importer.lift.arithmetic import combined, with_number
 from archdsl.importer.lift.arranging import (
     MOST_AXES,
     arranged,
@@ -17,6 +17,7 @@ from archdsl.importer.lift.arranging import (
 from archdsl.importer.lift.factoring import matched
 from archdsl.importer.lift.flow import Source, name_of, rows, transposed
 from archdsl.importer.lift.lifter import Lifter, rule
+from archdsl.importer.lift.reductions import reduced
 from archdsl.importer.lift.slices import gathered
 from archdsl.importer.lift.views import (
     Group,
@@ -218,3 +219,15 @@ def embedding(
     lifter.tables[stored.key], new = op, fresh(op.width)
     tensor = lifter.emit(op, view.tensor, weights={"weight": stored})
     return View(tensor, (*view.layout, new), (*view.axes, new))
+
+
+@rule("baddbmm")
+def baddbmm(
+    lifter: Lifter, input: Value, batch1: Value, batch2: Value, beta: float = 1, alpha: float = 1
+) -> View:
+    view = with_number(
+        lifter, "mul", multiplied(lifter, lifter.view(batch1), lifter.view(batch2)), alpha
+    )
+    if not beta:
+        return view
+    return combined(lifter, "add", view, with_number(lifter, "mul", lifter.view(input), beta))

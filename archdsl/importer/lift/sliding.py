@@ -13,12 +13,10 @@ from archdsl.capture import Call, Value
 from archdsl.capture.recognise import recognise
 from archdsl.importer.lift.arithmetic import combined
 from archdsl.importer.lift.arranging import arranged
-from archdsl.importer.lift.factoring import reshaped
 from archdsl.importer.lift.flow import reshaped_weight
-from archdsl.importer.lift.joins import joined, margins, padded
+from archdsl.importer.lift.joins import margins, padded
 from archdsl.importer.lift.lifter import Lifter, rule
 from archdsl.importer.lift.moves import numbers
-from archdsl.importer.lift.slices import sliced
 from archdsl.importer.lift.views import Group, Refusal, View, flat, fresh, has_batch
 from archdsl.importer.listing import Stored, Tensor
 from archdsl.ir.op import Op
@@ -292,46 +290,3 @@ def interpolate(
     if follows:
         lifter.hold(view.tensor)
     return view
-
-
-@rule("unfold")
-def unfold(
-    lifter: Lifter,
-    input: Value,
-    kernel_size: object,
-    dilation: object = 1,
-    padding: object = 0,
-    stride: object = 1,
-) -> View | None:
-    """The patches of a map."""
-    if lifter.call.function is not torch.nn.functional.unfold or len(input.shape) != 4:
-        return None
-    sizes, gaps, zeros, steps = (
-        (numbers(each) * 2)[:2] for each in (kernel_size, dilation, padding, stride)
-    )
-    view = lifter.view(input)
-    if any(zeros):
-        view = padded(lifter, view, [(0, 0), (0, 0), *zip(zeros, zeros, strict=True)], "constant")
-    for dim, size, gap, step in zip((-2, -1), sizes, gaps, steps, strict=True):
-        view = _windows_along(lifter, view, len(view.axes) + dim, size, gap, step)
-        *before, window, places = view.axes[: len(view.axes) + dim + 1]
-        view = view.having(
-            (*before[:1], before[1] + window, *before[2:], places, *view.axes[len(before) + 2 :])
-        )
-    return lifter.moved(view.having((*view.axes[:2], flat(view.axes[2:]))))
-
-
-def _windows_along(lifter: Lifter, view: View, dim: int, size: int, gap: int, step: int) -> View:
-    """With the place in a window, and then the window, in the place of an axis."""
-    lengths = view.shape[dim], view.others[dim]
-    if (size, gap) == (step, 1) and not any(length % size for length in lengths):
-        shapes = [
-            (*s[:dim], s[dim] // size, size, *s[dim + 1 :]) for s in (view.shape, view.others)
-        ]
-        return reshaped(lifter, view, *shapes).swapped(dim, dim + 1)
-    parts = []
-    for start in range(0, size * gap, gap):
-        ranges = [range(start, length - gap * (size - 1) + start, step) for length in lengths]
-        part = sliced(lifter, view, dim, *ranges)
-        parts.append(part.having((*part.axes[:dim], (), *part.axes[dim:])))
-    return joined(lifter, parts, dim)

@@ -18,7 +18,9 @@ from archdsl.importer.lift import (  # noqa: F401
     joins,
     moves,
     norms,
+    patches,
     products,
+    reductions,
     slices,
     sliding,
 )
@@ -49,6 +51,7 @@ class Walk:
         training: bool,
     ) -> None:
         self._opaque, self._outputs = opaque, outputs
+        self._has_gradients = any(value.requires_grad for value in outputs)
         self.flow = flow = Flow(trace, outputs, larger)
         size = trace.inputs[0].shape[0]
         batch = Atom(size, larger.inputs[0].shape[0] if larger else size, True)
@@ -97,7 +100,10 @@ class Walk:
 
     def _lifted(self, call: Call) -> None:
         lifter = self.lifter
-        lifter.call = call
+        lifter.call, out = call, call.outputs[0]
+        is_cut = out.dtype.is_floating_point and not out.requires_grad and self._has_gradients
+        if is_cut and any(value.requires_grad for value in operands(call)):
+            raise Refusal("stops the gradient")
         rules = RULES.get(name_of(call), [])
         kwargs = {
             _NUMPY_NAMES.get(k, k) if call.name != "addmm" else k: v for k, v in call.kwargs.items()
