@@ -93,7 +93,7 @@ _SHALLOWER = {"mixer_b_16": {"depth": 2}, "resnest50d": {"blocks": [1, 1, 1, 1]}
     [
         name if name in _QUICK else pytest.param(name, marks=pytest.mark.slow)
         for name in files.shipped_names()
-        if not name.startswith("capsnet")  # Routing comes back as the arithmetic that it is.
+        if name != "capsnet_decoder"  # One example cannot show that an input is optional.
     ],
 )
 def test_a_shipped_spec_survives_compiling_and_importing(name):

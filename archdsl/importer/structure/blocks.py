@@ -77,15 +77,9 @@ class Blocks:
             nodes = [*_unpack(group, entry), *nodes]
         elif tensors:
             kind, places = type(output.shape), self._places
-            read = {
-                w
-                for n in nodes
-                if n.callee.name != "add"
-                for p, w in n.inputs.items()
-                if p != "like"
-            }
+            running = {node.inputs.get("") for node in nodes}
             entry = max(
-                tensors, key=lambda w: (w in read, type(w.shape) is kind, places.get(w, -1))
+                tensors, key=lambda w: (w in running, type(w.shape) is kind, places.get(w, -1))
             )
         others = [wire for wire in group.inputs if wire not in (entry, *entry.streams)]
         body = write_body(nodes, entry, output, self._plain)

@@ -60,6 +60,12 @@ def _is_straight(nodes: list[Node]) -> bool:
     return in_a_row and len(nodes[0].inputs) <= 1
 
 
+def _takes_several(group: Group) -> bool:
+    """Whether it computes with more than one input, and does not only read their sizes."""
+    read = {w for node in group.nodes() for port, w in node.inputs.items() if port != "like"}
+    return len(read.intersection(group.inputs)) > 1
+
+
 def _only_forks(group: Group, nodes: list[Node]) -> bool:
     """Whether it gives several tensors, and has no more than a step for each."""
     return 1 < len(group.outputs) >= sum(not _only_moves(node) for node in nodes)
@@ -105,7 +111,7 @@ def _is_stage(contents: dict[Group, list[Node]]) -> bool:
         return False
     if len(contents) == 1:
         return True
-    if any(len(group.outputs) > 1 for group in contents):
+    if any(len(group.outputs) > 1 and _takes_several(group) for group in contents):
         return all(node.output.streams for row in units for node in row)
     merges = (n for nodes in contents.values() for n in nodes if n.callee.op and "1" in n.inputs)
     return not any(node.output.shape.sides for node in merges)

@@ -10,6 +10,8 @@ from archdsl.capture import Scope
 from archdsl.importer.structure.forms import USE, Node, Wire, lineage, read_counts
 from archdsl.ir.shapes import Shape
 
+_LAYOUTS = ("rearrange", "tokens", "grid", "to_map")
+
 
 @dataclass(eq=False)
 class Group:
@@ -53,6 +55,8 @@ def nest(nodes: list[Node], results: Iterable[Wire], root: Scope, flat: bool) ->
     reads = read_counts(nodes, results)
     _find_ports(tree, reads)
     _move_strays(tree, reads)
+    while _move_layout_steps(tree):
+        _find_ports(tree, reads)
     if any(node.tie for node in nodes):
         _Sharing(tree, reads).declare(tree)
         _find_ports(tree, reads)
@@ -112,12 +116,51 @@ def _strays(group: Group) -> tuple[list[Node], list[Node]]:
         if node.output in known and node.output in wanted:
             wanted.update(node.inputs.values())
             early.insert(0, node)
-    read = {
-        w for i in group.items for w in (i.inputs if isinstance(i, Group) else i.inputs.values())
-    }
+    read = {wire for item in group.items for wire in _read_by(item)}
     given = set(group.outputs) - known
     ends = [node for node in light if node.inputs and node.output in given - read]
     return early, [node for node in ends if given.issuperset(node.inputs.values())]
+
+
+def _layout_step(group: Group, end: int) -> Node | None:
+    """Its first or last step, if that only rearranges what all the rest work on, or give."""
+    node, others = group.items[end], group.items[1:] if end == 0 else group.items[:-1]
+    if not (others and isinstance(node, Node) and node.op and node.op.name in _LAYOUTS):
+        return None
+    read = {wire for item in others for wire in _read_by(item)}
+    fits = (
+        node.output not in group.outputs
+        if end == 0
+        else (group.outputs, len(node.inputs)) == ([node.output], 1)
+    )
+    return node if fits and node.inputs[""] not in read else None
+
+
+def _move_layout_steps(tree: Group) -> bool:
+    """A change of layout at one end of only some instances of a class is their caller's."""
+    groups = [*tree.groups()]
+    found = {(group, end): _layout_step(group, end) for group in groups[:-1] for end in (0, -1)}
+    without = {(type(group.scope.module), end) for (group, end), node in found.items() if not node}
+    moved = {
+        key: n for key, n in found.items() if n and (type(key[0].scope.module), key[1]) in without
+    }
+    for parent in groups if moved else ():
+        items: list[Node | Group] = []
+        for item in parent.items:
+            if isinstance(item, Group) and (node := moved.get((item, 0))):
+                item.items.remove(node)
+                items += [node, item]
+            elif isinstance(item, Group) and (node := moved.get((item, -1))):
+                item.items.remove(node)
+                items += [item, node]
+            else:
+                items.append(item)
+        parent.items = items
+    return bool(moved)
+
+
+def _read_by(item: Node | Group) -> Iterable[Wire]:
+    return item.inputs if isinstance(item, Group) else item.inputs.values()
 
 
 class _Sharing:

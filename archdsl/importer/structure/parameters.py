@@ -162,7 +162,7 @@ class Parameters:
             size = self._other(Column(option, odd, column.callee, column.hint))
             return f"{size} * (index % 2)"
         wanted = _RENAMED.get(option, option)
-        if option == "p" and column.callee.name != "rearrange":
+        if option == "p" and column.callee.name in ("dropout", "drop_path"):
             wanted = "drop" if column.callee.name == "drop_path" else "dropout"
         elif option == "count" and column.callee is STAGE:
             wanted = "depth"
