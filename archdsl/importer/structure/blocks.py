@@ -10,7 +10,11 @@ from archdsl.importer.structure.classes import blocks_among, by_class
 from archdsl.importer.structure.forms import LABEL, SHARED, STREAMS, Body, Callee, Node, Wire, walk
 from archdsl.importer.structure.nesting import Group, is_weights
 from archdsl.importer.structure.parameters import Instance, Parameters
-from archdsl.importer.structure.shortcuts import use_library_shortcuts, wrap_plain_bodies
+from archdsl.importer.structure.shortcuts import (
+    unwrap_plain_bodies,
+    use_library_shortcuts,
+    wrap_plain_bodies,
+)
 from archdsl.importer.structure.stages import fold, stage_lone_calls
 from archdsl.importer.structure.statements import statements
 from archdsl.importer.structure.templates import (
@@ -98,6 +102,7 @@ class Blocks:
                 self._define_one({k: calls[k] for k in sorted(members)})
 
     def _define_one(self, calls: dict[int, _Call]) -> None:
+        unwrap_plain_bodies([call.body for call in calls.values()])
         items, first = _overlay(calls), next(iter(calls.values()))
         assert items is not None
         name, local = self._names.take(type(first.group.scope.module).__name__), Namer(self._names)

@@ -64,7 +64,7 @@ def scaled(wanted: _Numbers, known: list[Known]) -> str | None:
     for text, base in bases:
         ratio, *others = {Fraction(value, base[k]) for k, value in wanted.items()}
         top, bottom = ratio.as_integer_ratio()
-        is_simple = min(top, bottom) == 1 or max(top, bottom) <= 8
+        is_simple = min(top, bottom) == 1 or (max(top, bottom) <= 8 and evidence > 2)
         if not others and top and (is_simple if evidence > 1 else bottom == 1 and top <= 8):
             return f"{top} * " * (top != 1) + text + f" // {bottom}" * (bottom > 1)
     for text, base in bases if evidence > 2 else ():

@@ -207,7 +207,8 @@ class Parameters:
             return text
         chosen = {k for k, holds in choice.holds.items() if holds}
         for name, values in self.values.items():
-            if name in self.widths and values.keys() == chosen and all(values.values()):
+            is_own = name in self.widths and values.keys() == chosen and not choice.otherwise
+            if is_own and all(values.values()):
                 values |= dict.fromkeys(choice.holds.keys() - chosen, 0)
                 self.defaults[name] = 0
                 self._tests.append(

@@ -79,6 +79,19 @@ def wrap_plain_bodies(bodies: list[Body]) -> None:
             body[start:stop] = [Form(RESIDUAL, gives, {}, parts, inside[-1].path, inside[0].entry)]
 
 
+def unwrap_plain_bodies(bodies: list[Body]) -> None:
+    """Undoes that for the instances of a block of which none has a shortcut after all."""
+
+    def is_wrapped(form: Form) -> bool:
+        return any(step.callee is NONE for step in form.parts.get("shortcut", ()))
+
+    if all(any(map(is_wrapped, body)) for body in bodies):
+        for body in bodies:
+            body[:] = [
+                f for form in body for f in (form.parts["body"] if is_wrapped(form) else [form])
+            ]
+
+
 def _shared_length(first: Body, second: Body) -> int:
     alike = [a.callee is b.callee for a, b in zip(first, second, strict=False)]
     return [*alike, False].index(False)

@@ -247,7 +247,11 @@ def _split(texts: list[Text], room: int) -> list[list[Text]]:
     """A long chain as several statements."""
     parts = [texts[:1]]
     for text in texts[1:]:
-        is_lead = len(parts[-1]) == 1 and fits(parts[-1][0], 20) and not fits(text, room)
+        is_lead = (
+            len(parts[-1]) == 1
+            and fits(parts[-1][0], 20)
+            and (len(parts) == 1 or not fits(text, room))
+        )
         if is_lead or fits(Row([*parts[-1], text], ARROW), room - 2):
             parts[-1].append(text)
         else:

@@ -12,6 +12,7 @@ from archdsl.importer.structure.vocabulary import spelled
 from archdsl.importer.structure.wrapping import Listed, Row, Text, flat
 
 ARROW = " -> "
+_LONGEST_TERM = 32
 _LONGEST_BARE = 76
 """A longer conditional gets brackets, within which its line may break."""
 
@@ -28,13 +29,23 @@ class Steps:
         return Row(steps, ARROW) if steps else "identity"
 
     def steps(self, items: list[Item]) -> list[Text]:
-        """A label that only stands for the next step's `identity` takes that place."""
-        texts = [self._step(item, len(items) == 1) for item in items]
-        first, second, *_ = *items, None, None
-        if isinstance(second, Slot) and second.callee is IDENTITY:
-            del texts[1]
-        elif _is_label(first) and isinstance(second, Slot) and _names_its_input(second):
-            texts[:2] = [self._step(second, False, texts[0])]
+        """A step that only stands for the next one's `identity` takes that place."""
+        texts: list[Text] = []
+        for before, item in zip([None, *items], items, strict=False):
+            if not (isinstance(before, Slot) and isinstance(item, Slot)):
+                texts.append(self._step(item, len(items) == 1))
+            elif before.callee is LABEL and _names_its_input(item):
+                texts[-1] = self._step(item, False, texts[-1])
+            elif _is_term(before) and _takes_term(item) and fits(texts[-1], _LONGEST_TERM):
+                is_loose = _is_infix(before.callee) and item.callee.template[:3] not in (
+                    "max",
+                    "min",
+                )
+                texts[-1] = self._step(
+                    item, False, Row(["(", texts[-1], ")"]) if is_loose else texts[-1]
+                )
+            elif item.callee is not IDENTITY:
+                texts.append(self._step(item, False))
         return texts
 
     def opening(self, slot: Slot, shortcut: str = "") -> Text:
@@ -118,6 +129,16 @@ class Steps:
 
 def _is_label(item: Item | None) -> bool:
     return isinstance(item, Slot) and item.callee is LABEL
+
+
+def _is_term(slot: Slot) -> bool:
+    """Whether it is a function of the running tensor alone, as a part of a formula is."""
+    is_light = slot.callee.op and slot.callee.op.category in ("arithmetic", "pool", "activation")
+    return bool(is_light) and not slot.parts and not {"pattern", "table"} & slot.columns.keys()
+
+
+def _takes_term(slot: Slot) -> bool:
+    return not slot.parts and "identity" in slot.callee.template
 
 
 def _names_its_input(slot: Slot) -> bool:
