@@ -30,7 +30,7 @@ from archdsl.runtime.weights.formats import first_line
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-5}
 """What float32 cannot settle, as in a deep network whose rounding grows, float64 does."""
 _COSTLY = 10**10
-"""From this many MACs on, fewer samples are run, and float64 only where rounding is a likely cause."""
+"""From this many MACs on, fewer samples are run, and float64 only if rounding may be the cause."""
 _BEYOND_ROUNDING = 1e-2
 
 
