@@ -84,6 +84,8 @@ class Hollow(TorchFunctionMode):
         )
         if key in self._results:
             return substituted(self._results[key], Tensor, _another)
+        if "grouped_mm" in name_of(func):  # On meta, it takes only the types that a GPU does.
+            return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0])
         result = func(*args, **kwargs)
         made = result if type(result) is tuple else (result,)
         if all(type(y) is Tensor and y.is_meta and y.layout is torch.strided for y in made):
