@@ -111,7 +111,8 @@ def test_a_recurrent_layer():
     model = Recurrent(both=False)
     net, _ = imported(model, torch.randint(20, (2, 7)))
     assert [(layer.shape, layer.params) for layer in externs(net)] == [((7, 8), count(model.lstm))]
-    imported(Recurrent(both=True), torch.randint(20, (2, 7)))
+    net, _ = imported(Recurrent(both=True), torch.randint(20, (2, 7)))
+    assert [layer.shape for layer in externs(net)] == [(7, 8), (1, 8)]
 
 
 class Whole(nn.Module):

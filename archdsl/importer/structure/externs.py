@@ -28,7 +28,8 @@ def _stand_in(node: Node) -> tuple[str, dict[str, Value]]:
     if type(after) is Vector:
         return ("linear({width})" if type(before) is Vector else "parameter({width})"), width
     if type(after) in (Map, Tokens):
-        chain = "parameter({shape})" + " -> grid" * (type(after) is Tokens)
+        kind = ', kind = "map"' * isinstance(before, Tokens)
+        chain = f"parameter({{shape}}{kind})" + " -> grid" * (type(after) is Tokens)
         return chain, {"shape": (after.channels, *after.positions)}
     if before == after:
         return "identity", {}
