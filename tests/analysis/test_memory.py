@@ -53,7 +53,7 @@ CHAINS = {
     "constant": "identity * constant([1, 2, 3, 4, 5, 6, 7, 8])",
     "indices": "identity + indices(8)",
     **{name: f"tokens -> {name}" for name in ("to_map", "transpose", "skip_tokens")},
-    **{name: f"tokens -> {name}" for name in ("class_token", "positions")},
+    **{name: f"tokens -> {name}" for name in ("class_token", "positions", "sine_positions")},
     "token": "tokens -> token(2)",
     "concat_tokens": "tokens -> concat_tokens(identity, tanh)",
     "embedding": "tokens -> embedding(5, 8)",

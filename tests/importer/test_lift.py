@@ -85,6 +85,14 @@ def floored_mask(m, x):
     return x.relu().div(0.8) * (0.8 + torch.rand(len(x), 1, 1, 1)).floor_()
 
 
+def with_sines(m, x):
+    """The table as PyTorch's tutorial makes it."""
+    angles = torch.arange(50)[:, None] * torch.exp(torch.arange(0, 8, 2) * -9.2103404 / 8)
+    table = torch.zeros(50, 8)
+    table[:, 0::2], table[:, 1::2] = angles.sin(), angles.cos()
+    return m.fc(x + table[: x.shape[1]])
+
+
 MAP, TOKENS = ((4, 6, 8), (4, 10, 12)), ((5, 8), (7, 8))
 QKV = "linear linear linear attend"
 CASES = {
@@ -154,6 +162,7 @@ CASES = {
         MAP,
         f"tokens {QKV} linear to_map",
     ),
+    "fixed positions": (Module(with_sines, fc=nn.Linear(8, 2)), TOKENS, "sine_positions linear"),
     "attention by hand": (Module(by_hand, qkv=nn.Linear(8, 24)), TOKENS, QKV),
     "causal attention": (
         Module(lambda m, x: by_hand(m, x, True), qkv=nn.Linear(8, 24)),
@@ -188,6 +197,7 @@ def test_the_operations_and_their_values_at_two_sizes(name):
         ),
         lambda x: F.fold(F.unfold(x, (2, 3), (2, 1)).tanh(), (6, 8), (2, 3), (2, 1)),
         lambda x: F.unfold(x, 2, stride=2),
+        lambda x: x.unfold(2, 3, 3).unfold(3, 4, 2).flatten(4),
         lambda x: F.glu(x, 1) + F.logsigmoid(x[:, :2]),
         lambda x: (
             F.cosine_similarity(x, x.tanh()) + F.pairwise_distance(x, x.cos()).sum(1)[..., None]

@@ -84,6 +84,7 @@ def _other_kinds(rng):
             'rearrange("b c h w -> b c w h") -> bn -> rearrange("b c h w -> b c w h")',
             'conv(3, 1) -> einsum(identity, parameter(2x3, normal(1)), "b c h w, d c -> b d h w")',
             f"conv(4, 1) -> sequence {{ class_token -> positions -> {attention} -> skip_tokens }}",
+            "conv(4, 1) -> sequence { sine_positions(halves = true) }",
             "sequence { transpose -> layer_norm -> transpose -> linear(4) -> embedding(3, 4) }",
             "sequence { concat_tokens(token(0) -> tokens, identity) -> skip_tokens }",
             "conv(4, 1) -> over_positions { window_attention(2, 2, 1) -> merge_patches }",

@@ -64,6 +64,7 @@ def _on_sequence(rng, name):
     return [
         f"class_token({rng.randint(1, 2)})",
         "positions(1000)",
+        "sine_positions(100)",
         f"attention({rng.choice([1, 2, 3])}, rotary = true, base = {rng.randint(2, 999)})",
         f"across_tokens {{ linear(3) -> gelu -> linear({rng.randint(1, 5)}) }}",
         "concat_tokens(identity, token(-1) -> tokens)",

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from math import log, prod
+from math import exp, log, prod
 
 import torch
 import torch.nn.functional as F
 
-from archdsl.backends.pytorch.library.attention import rotate
+from archdsl.backends.pytorch.library.attention import add_sines, rotate
 from archdsl.capture import Call, Value
 from archdsl.importer.lift.arithmetic import POINTWISE, applied
 from archdsl.importer.lift.arranging import arranged, on_channels
@@ -31,6 +31,7 @@ from archdsl.importer.listing import Stored
 from archdsl.ir.op import Op
 from archdsl.ir.ops import activations as act
 from archdsl.ir.ops.attention import Rotary
+from archdsl.ir.ops.embeddings import SinePositions
 from archdsl.ir.ops.norms import ChannelScale, LayerNorm, RmsNorm
 from archdsl.ir.ops.weighted import StandardisedConv
 from archdsl.ir.shapes import Map, Tokens, Vector
@@ -186,6 +187,27 @@ def rotary(lifter: Lifter, *_: object, **__: object) -> View | None:
             return None
         view = arranged(lifter, view, Tokens, (view.axes[dim], view.axes[3 - dim] + view.axes[3]))
         return view.on(lifter.emit(Rotary(heads=end.shape[3 - dim], base=base), view.tensor))
+    return None
+
+
+@rule("add", priority=1)
+def sine_positions(lifter: Lifter, input: object, other: object) -> View | None:
+    for tensor, value in (input, other), (other, input):
+        table = lifter.flow.constant(value)
+        if table is None or not isinstance(tensor, Value) or tensor not in lifter.views:
+            continue
+        view = lifter.view(tensor)
+        if len(view.axes) != 3 or (lifter.batch,) not in view.axes[:2] or min(view.shape) < 2:
+            continue
+        dim = view.axes.index((lifter.batch,))
+        table = table.expand(view.shape).movedim(dim, 0).float()
+        for halves in (False, True) if view.shape[2] > 3 and not view.shape[2] % 2 else ():
+            angle = float(table[0, 1, 1 if halves else 2].asin())
+            exponent = -view.shape[2] / 2 * log(angle) if 0 < angle < 1 else 99
+            op = SinePositions(base=float(f"{exp(min(exponent, 30)):.3g}"), halves=halves)
+            if are_close(add_sines(torch.zeros_like(table), op.base, halves), table, 2e-4):
+                view = arranged(lifter, view, Tokens, (view.axes[1 - dim], view.axes[2]))
+                return view.on(lifter.emit(op, view.tensor))
     return None
 
 

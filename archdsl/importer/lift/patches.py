@@ -44,6 +44,16 @@ def unfold(
     return lifter.moved(view.having((*view.axes[:2], flat(view.axes[2:]))))
 
 
+@rule("unfold")
+def unfold_axis(lifter: Lifter, input: Value, dimension: int, size: int, step: int) -> View | None:
+    """The method of a tensor, which puts the place in a window last."""
+    if lifter.call.function is torch.nn.functional.unfold:
+        return None
+    dim = dimension % len(input.shape)
+    view = _windows_along(lifter, lifter.view(input), dim, size, 1, step)
+    return lifter.moved(view.having((*view.axes[:dim], *view.axes[dim + 1 :], view.axes[dim])))
+
+
 def _windows_along(lifter: Lifter, view: View, dim: int, size: int, gap: int, step: int) -> View:
     """With the place in a window, and then the window, in the place of an axis."""
     lengths = view.shape[dim], view.others[dim]

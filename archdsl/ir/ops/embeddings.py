@@ -3,10 +3,10 @@
 from math import prod
 
 from archdsl.diagnostics import Fault
-from archdsl.ir.code import Code, Constant, call, option
+from archdsl.ir.code import Code, Constant, X, call, option
 from archdsl.ir.op import Op, Saves, WeightShapes
 from archdsl.ir.ops.tokens import refuse_windows, require_sequence
-from archdsl.ir.options import Count, Deviation, Offset, draw_of
+from archdsl.ir.options import Count, Deviation, Flag, Offset, Positive, draw_of
 from archdsl.ir.shapes import Ids, Shape, Tokens, Vector, show
 from archdsl.ir.sizes import now
 
@@ -123,3 +123,29 @@ class Positions(Op):
         sizes = [Constant("size", size) for size in self.weights(*inputs)["weight"]]
         kind = "SequencePositions" if now(self.length) else "Positions"
         return table(kind, self.init, *sizes)
+
+
+class SinePositions(Op):
+    """Adds the fixed sines and cosines of position · base^(−2i/channels) to a sequence.
+
+    They alternate along the channels, as in the Transformer, or with `halves` the sines come first.
+    """
+
+    name = "sine_positions"
+    category = "embedding"
+    takes = (Tokens,)
+    keeps = "nothing"
+
+    base: Positive = 10000.0
+    halves: Flag = False
+
+    def infer(self, *inputs: Shape) -> Shape:
+        require_sequence(inputs[0], self.name)
+        if (channels := now(inputs[0].channels)) % 2:
+            raise Fault(f"`{self.name}` fills pairs of channels, but gets {channels}")
+        return inputs[0]
+
+    def function(self, *inputs: Shape) -> Code:
+        return call(
+            "add_sines", X, Constant("base", self.base), option("halves", self.halves, False)
+        )

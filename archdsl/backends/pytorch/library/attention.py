@@ -95,6 +95,16 @@ def rotate(x: torch.Tensor, heads: int, base: float) -> torch.Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).flatten(2)
 
 
+@torch.fx.wrap
+def add_sines(x: torch.Tensor, base: float, halves: bool = False) -> torch.Tensor:
+    """Sinusoidal positions. The angles are in float32."""
+    places = torch.arange(x.shape[1], dtype=torch.float32, device=x.device)
+    steps = torch.arange(0, x.shape[2], 2, dtype=torch.float32, device=x.device)
+    angles = places[:, None] / base ** (steps / x.shape[2])
+    table = torch.stack([angles.sin(), angles.cos()], 1 if halves else 2)
+    return x + table.flatten(1).to(x.dtype)
+
+
 def split_heads(x: torch.Tensor, heads: int) -> torch.Tensor:
     """To batch × heads × tokens × size."""
     return torch.unflatten(x.flatten(1, -2), -1, (heads, -1)).transpose(1, 2)
