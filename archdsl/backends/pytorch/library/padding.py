@@ -66,18 +66,13 @@ class StandardisedConv(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = pad_same(x, self.window, self.steps) if self.pads else x
-        filters = F.layer_norm(self.weight, self.weight.shape[1:], eps=self.eps)
-        return torch.convolution(
-            x,
-            filters,
-            self.bias,
-            self.stride,
-            self.padding,
-            self.dilation,
-            False,
-            [0 for _ in self.stride],
-            self.groups,
-        )
+        weight = F.layer_norm(self.weight, self.weight.shape[1:], eps=self.eps)
+        bias, stride, zeros, gaps = self.bias, self.stride, self.padding, self.dilation
+        if len(stride) == 1:
+            return F.conv1d(x, weight, bias, stride, zeros, gaps, self.groups)
+        if len(stride) == 2:
+            return F.conv2d(x, weight, bias, stride, zeros, gaps, self.groups)
+        return F.conv3d(x, weight, bias, stride, zeros, gaps, self.groups)
 
 
 class SamePool(nn.Module):
