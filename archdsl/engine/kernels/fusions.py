@@ -27,7 +27,7 @@ _WIDEST_WINDOW = 3
 
 
 def candidate(node: Node, unit: FusedUnit, measures: bool) -> Fusion | None:
-    """None where no kernel fits, or where torch's is quicker."""
+    """None where no kernel fits, or where torch's should be quicker."""
     from archdsl.engine.kernels.gpu import layers, tiles
 
     layer, x, weight = unit.layer, node.x, node.inputs[WEIGHT]

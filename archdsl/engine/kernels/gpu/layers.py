@@ -37,7 +37,6 @@ class FusedConvolution(Fusion):
         if self.measures:
             partial = x.new_empty(parts, 2 * outputs + 1, dtype=torch.float32)
         top = relu_of(norm)
-        options = (top, *tiles[:3], tiles.turned) if side == 1 else (*sides, top, *tiles[:3])
         launch(
             products.forward if side == 1 else products.forward_3x3,
             x.device,
@@ -50,7 +49,7 @@ class FusedConvolution(Fusion):
                 matrix(out),
                 partial,
             ),
-            *(pixels, channels, outputs, *options),
+            *(pixels, channels, outputs, *sides * (side > 1), top, *tiles[:3]),
             warps=tiles.warps,
             stages=tiles.stages,
         )

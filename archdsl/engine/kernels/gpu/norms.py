@@ -25,7 +25,7 @@ class Sweep:
 
     def __call__(self, *args: object) -> None:
         sizes, programs = self._tiles, self.parts * self._team
-        args = *args, sizes.pixels, sizes.channels, sizes.depth
+        args = *args, sizes.pixels, sizes.channels
         launch(self._function, self._device, programs, *args, warps=sizes.warps)
 
 

@@ -85,18 +85,14 @@ def forward(
     BM: tl.constexpr,
     BC: tl.constexpr,
     BK: tl.constexpr,
-    TURNED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A 1×1. `table` has the norm's scales and shifts, and the output's moments go to `sums`.
-
-    A `TURNED` product has a row for each output channel, which makes those sums cheap.
-    """
+    """A 1×1. `table` has the norm's scales and shifts, and the output's moments go to `sums`."""
     wait(EARLY)
     across = tl.cdiv(outputs, BK)
     tile, k = tl.program_id(0) // across, tl.program_id(0) % across * BK + tl.arange(0, BK)
     rows, count = tl.arange(0, BM)[:, None], tl.minimum(pixels - tile * BM, BM)
-    total = tl.zeros((BK, BM) if TURNED else (BM, BK), tl.float32)
+    total = tl.zeros((BM, BK), tl.float32)
     for step in range(tl.cdiv(channels, BC)):
         c = step * BC + tl.arange(0, BC)
         a = load(x, rows, c[None, :], rows < count, tile * BM)
@@ -104,12 +100,7 @@ def forward(
             scale, shift = _looked_up(table, c, channels)
             a = _cleared(a.to(tl.float32) * scale + shift, shift, TOP).to(a.dtype)
         w = load(weight, k[None, :], c[:, None], k[None, :] < outputs, 0)
-        if TURNED:
-            total = tl.dot(tl.trans(w), tl.trans(a), total, input_precision="tf32")
-        else:
-            total = tl.dot(a, w, total, input_precision="tf32")
-    if TURNED:
-        total = tl.trans(total)
+        total = tl.dot(a, w, total, input_precision="tf32")
     _finish(total, bias, out, sums, tile, tile * BM, rows < count, count, k, outputs)
 
 

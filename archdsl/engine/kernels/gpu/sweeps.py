@@ -40,7 +40,6 @@ def measure(
     channels: int,
     BM: tl.constexpr,
     BC: tl.constexpr,
-    DEPTH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Values are measured from the mean of the program's first tile."""
@@ -52,7 +51,7 @@ def measure(
     pivot = tl.sum(values, 0) / count
     distances = tl.where(rows < pixels, values - pivot[None, :], 0.0)
     squares = distances * distances
-    for tile in tl.range(part + parts, tl.cdiv(pixels, BM), parts, num_stages=DEPTH):
+    for tile in range(part + parts, tl.cdiv(pixels, BM), parts):
         rows = tile * BM + tl.arange(0, BM)[:, None]
         values = load(x, rows, c[None, :], rows < pixels).to(tl.float32)
         distance = tl.where(rows < pixels, values - pivot[None, :], 0.0)
@@ -76,14 +75,13 @@ def normalise(
     TOP: tl.constexpr,
     BM: tl.constexpr,
     BC: tl.constexpr,
-    DEPTH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     wait(EARLY)
     c, part, parts = _share(channels, BC)
     _, scale, shift = coefficients(norm, c, channels)
     tiles = tl.cdiv(pixels, BM)
-    for tile in tl.range(part, tiles, parts, num_stages=DEPTH):
+    for tile in range(part, tiles, parts):
         rows = (tiles - 1 - tile) * BM + tl.arange(0, BM)[:, None]
         y = load(x, rows, c[None, :], rows < pixels).to(tl.float32)
         y = y * scale[None, :] + shift[None, :]
@@ -107,7 +105,6 @@ def pool(
     TOP: tl.constexpr,
     BM: tl.constexpr,
     BC: tl.constexpr,
-    DEPTH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """`pixels` are the output's. As in torch, the first maximum counts, or else the last NaN."""
@@ -175,7 +172,6 @@ def gather(
     TOP: tl.constexpr,
     BM: tl.constexpr,
     BC: tl.constexpr,
-    DEPTH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Backward's first sweep. Given `out`, it writes the gradient ahead of the ReLU to `inner`."""
@@ -183,7 +179,7 @@ def gather(
     c, part, parts = _share(channels, BC)
     mean, scale, shift = coefficients(norm, c, channels)
     first, second = tl.zeros((BM, BC), tl.float32), tl.zeros((BM, BC), tl.float32)
-    for tile in tl.range(part, tl.cdiv(pixels, BM), parts, num_stages=DEPTH):
+    for tile in range(part, tl.cdiv(pixels, BM), parts):
         rows = tile * BM + tl.arange(0, BM)[:, None]
         values = load(x, rows, c[None, :], rows < pixels).to(tl.float32)
         g = _gradient(grad, places, window, rows, c, pixels, height, width)
@@ -230,7 +226,6 @@ def spread(
     TOP: tl.constexpr,
     BM: tl.constexpr,
     BC: tl.constexpr,
-    DEPTH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Backward's second sweep, over maps that hold the channels from `first` on."""
@@ -241,7 +236,7 @@ def spread(
         slope = vector(correction, first + c, channels)
         offset = vector(correction + channels, first + c, channels)
     tiles = tl.cdiv(pixels, BM)
-    for tile in tl.range(part, tiles, parts, num_stages=DEPTH):
+    for tile in range(part, tiles, parts):
         rows = (tiles - 1 - tile) * BM + tl.arange(0, BM)[:, None]
         values = load(x, rows, c[None, :], rows < pixels).to(tl.float32)
         result = tl.zeros((BM, BC), tl.float32)

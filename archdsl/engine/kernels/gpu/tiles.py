@@ -24,7 +24,7 @@ class Tiles(NamedTuple):
     crowd: int = 8
     """The programs for each multiprocessor, if each takes several tiles of pixels."""
     depth: int | None = None
-    turned: bool = False
+    """The tiles in flight in backward, counting the loads that feed no product."""
 
     def parts(self, pixels: int, team: int, device: torch.device, period: int = 1) -> int:
         """The number of shares of the pixels, each of which `team` programs work on.
@@ -63,7 +63,7 @@ class Products(NamedTuple):
 
 
 def for_convolution(x: Value, outputs: int, side: int, normed: bool) -> Products | None:
-    """None where cuDNN is quicker."""
+    """None where arithmetic is the limit, and not memory, so that cuDNN should be quicker."""
     (_, channels, height, width), itemsize = x.shape, x.dtype.itemsize
     deep, reach = 128 // itemsize, side * side * outputs
     across = min(max(1 << (outputs - 1).bit_length(), 16), 128)
