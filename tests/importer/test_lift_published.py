@@ -89,6 +89,7 @@ def meanings(ops):
     [
         ("capsnet", {}, None),
         ("convnextv2_tiny", {"blocks": [1] * 4, "width": 8, "input": IMAGE}, LARGER),
+        ("deit_tiny", {"depth": 1, "input": IMAGE}, None),
         ("mixer_b_16", {"width": 8, "depth": 2, "input": IMAGE}, None),
         ("mobilevit_xxs", {"input": IMAGE}, (3, 160, 128)),
         ("swin_t", {"width": 24, "blocks": [2] * 4, "window": 2, "input": IMAGE}, (3, 160, 128)),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from archdsl.capture import Value
+from archdsl.capture import Value, leaves
 from archdsl.importer.lift.arithmetic import combined
 from archdsl.importer.lift.arranging import arranged, as_in_source, on_channels, settled
 from archdsl.importer.lift.factoring import reshaped
@@ -246,4 +246,6 @@ def weighted(lifter: Lifter, input: object, other: object) -> View | None:
 
 def _is_cut(lifter: Lifter, parameter: Value) -> bool:
     """Whether the source asks for some rows of a table, even if that is all of them this time."""
-    return lifter.flow.readers[parameter][0].name in ("embedding", "narrow", "__getitem__")
+    call = lifter.flow.readers[parameter][0]
+    is_sliced = call.name == "__getitem__" and any(leaves(call.args[1], int))
+    return is_sliced or call.name in ("embedding", "narrow")
