@@ -53,6 +53,7 @@ def draft(tracing: Tracing, passes: Passes) -> Draft:
         for path, module in subject.model.named_modules()
         if isinstance(module, torch.jit.ScriptModule)
     }
+    reasons |= dict.fromkeys(tracing.drawing(), "draws random numbers outside torch")
     while True:
         reasons = {p: r for p, r in reasons.items() if not any(_holds(o, p) for o in reasons)}
         if reasons:

@@ -170,11 +170,12 @@ def borrowed(model: nn.Module) -> Iterator[None]:
     inner: list[Any] = [v for own in attributes for v in own.values() if type(v) in _CONTAINERS]
     containers = [(each, each.copy() if each else ()) for each in (*attributes, *inner)]
     tensors = [(x, x.data, x.requires_grad) for x in tensors_of(model) if x.is_leaf]
+    is_frozen = any(x.is_inference() for x, _, _ in tensors)
     compiles = private_torch.has_compiler()  # Asking for a stance imports it, which is slow.
     try:
         with (
             _same_draws(),
-            torch.no_grad(),
+            torch.inference_mode() if is_frozen else torch.no_grad(),
             torch.autocast("cpu", enabled=False),
             torch.compiler.set_stance("force_eager") if compiles else nullcontext(),
         ):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +18,7 @@ from archdsl.capture import Call, Observer, Trace, trace
 from archdsl.diagnostics import ArchError, listed
 from archdsl.importer.composites import SpelledOut
 from archdsl.importer.hollow import Hollow
-from archdsl.importer.sealing import place_sealed, seal
+from archdsl.importer.sealing import intercept, place_sealed, seal
 from archdsl.importer.subject import Subject, borrowed, tensors_of
 
 _ODD_BATCHES, _SMALL_BATCHES = (11, 13), (2, 3)
@@ -54,6 +57,7 @@ class Tracing:
             x[0].numel() <= (_MANY_VALUES if x.is_meta else _MANY_IDS) for x in self._example
         )
         self._batch, self._other_batch = _ODD_BATCHES if is_cheap else _SMALL_BATCHES
+        self._draws = False
         self._others: list[list[Tensor]] | None = None
         """The other inputs that are worth a try: after the first time, the one that ran."""
 
@@ -105,8 +109,37 @@ class Tracing:
         return None
 
     def _run(self, model: nn.Module, *inputs: Tensor) -> dict[str, Tensor]:
+        before = _python_draws()
         with SpelledOut():
-            return self.subject.run(model, *inputs)
+            result = self.subject.run(model, *inputs)
+        self._draws |= _python_draws() != before
+        return result
+
+    def drawing(self) -> list[str]:
+        """The modules that drew from Python's or NumPy's generator, which no trace shows."""
+        model, found, running = self.subject.model, dict[str, None](), list[str]()
+        state: object = None
+
+        def note() -> None:
+            nonlocal state
+            before, state = state, _python_draws()
+            found.update(dict.fromkeys(running[-1:] if state != before else ()))
+
+        def around(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            note()
+            running.append(path)
+            result = call(*args, **kwargs)
+            note()
+            running.pop()
+            return result
+
+        for training in (False, True) if self._draws else ():
+            running.clear()
+            with suppress(ArchError), borrowed(model):
+                for path, module in model.named_modules():
+                    intercept(module, partial(around, path))
+                self._traced(_resized(self._example, self._batch), training, ())
+        return [*found]
 
     def _traced(
         self,
@@ -151,6 +184,11 @@ class _BackwardWatcher(Observer):
             f"`{name}` has a backward of its own, which is lost: the spec has only its forward"
             for name in self._names
         ]
+
+
+def _python_draws() -> object:
+    _, keys, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), rest
 
 
 def _left_out(names: list[str], why: str) -> str:

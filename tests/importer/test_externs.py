@@ -1,5 +1,7 @@
 """What the language cannot say becomes an `extern`, with its real shapes and count."""
 
+import random
+
 import pytest
 import torch
 from support.imported import count, externs
@@ -48,6 +50,11 @@ class Coin(nn.Module):
         return x if self.training and torch.rand(()) < 0.01 else x + self.conv(x)
 
 
+class PythonCoin(Coin):
+    def forward(self, x):
+        return x if self.training and random.random() < 0.01 else x + self.conv(x)
+
+
 def imported(model, *example):
     with pytest.warns(UserWarning) as caught:
         net = archdsl.from_torch(model, example)
@@ -75,7 +82,7 @@ def test_a_branch_on_data_keeps_both_sides():
     assert {f"{layer.name}.a.weight", f"{layer.name}.b.bias"} <= net.state_dict().keys()
 
 
-@pytest.mark.parametrize("kind", [Spectral, ThroughNumpy, Scaled, Noisy, Coin])
+@pytest.mark.parametrize("kind", [Spectral, ThroughNumpy, Scaled, Noisy, Coin, PythonCoin])
 def test_it_is_the_smallest_module_that_holds_the_cause(kind):
     inner = kind()
     net, _ = imported(around(inner), torch.randn(2, 3, 8, 8))

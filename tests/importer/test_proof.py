@@ -69,12 +69,12 @@ class Restless(SmallResNet):
 
     def train(self, mode=True):
         self.conv.weight.requires_grad = mode
-        self.fc.bias.data += 1
+        self.fc.bias.data += random.random() + np.random.rand()
         return super().train(mode)
 
     def forward(self, x):
         self.calls += 1
-        self.seen.append(random.random() + np.random.rand())
+        self.seen.append(x.shape)
         self.last = super().forward(x)
         return self.last
 
@@ -105,6 +105,13 @@ def test_a_source_of_another_type(dtype):
     model = SmallResNet().to(dtype)
     assert archdsl.from_torch(model, example(model)).difference < 1e-4
     assert model.conv.weight.dtype is dtype
+
+
+def test_in_inference_mode():
+    with torch.inference_mode():
+        model = SmallResNet()
+        assert archdsl.from_torch(model, example(model)).difference < 1e-4
+    assert archdsl.from_torch(model, example(model)).difference < 1e-4
 
 
 def test_a_wrapped_or_lazy_source():
