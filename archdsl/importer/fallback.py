@@ -54,6 +54,7 @@ def draft(tracing: Tracing, passes: Passes) -> Draft:
         if isinstance(module, torch.jit.ScriptModule)
     }
     reasons |= dict.fromkeys(tracing.drawing(), "draws random numbers outside torch")
+    reasons |= dict.fromkeys(tracing.remembering(), "keeps a state from one call to the next")
     while True:
         reasons = {p: r for p, r in reasons.items() if not any(_holds(o, p) for o in reasons)}
         if reasons:

@@ -47,6 +47,8 @@ class ImportedNetwork(Network):
         if proof and proof.one_size:
             only = f"the spec takes only {show(shape)}, although the model takes other sizes"
             self.remarks += (f"{only}: {proof.one_size}",)
+        elif proof and proof.refusal:
+            self.remarks += (f"the spec refuses some sizes that the model takes: {proof.refusal}",)
         program = link(files.text_source(text, name, path))
         super().__init__(program, {}, elaborate(program, {}))
 

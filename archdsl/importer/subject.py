@@ -65,7 +65,9 @@ class Subject:
         self.example = [x if x.dim() > 1 else x[:, None] for x in self.example]
         if any(map(nn.parameter.is_lazy, tensors_of(self.model))):
             with self.failing("running", self.example), torch.no_grad(), _same_draws():
-                self.model = copy.deepcopy(self.model).eval()
+                lazy = filter(nn.parameter.is_lazy, self.model.buffers())  # They have no copy.
+                memo = {id(x): nn.UninitializedBuffer(device=x.device, dtype=x.dtype) for x in lazy}
+                self.model = copy.deepcopy(self.model, memo).eval()
                 self.run(self.model, *self.example)
 
     @property
@@ -122,6 +124,8 @@ def named_tensors(result: object, name: str = "") -> dict[str, Tensor]:
         items = result
     elif dataclasses.is_dataclass(result):
         items = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    elif isinstance(result, torch.distributions.Distribution):
+        items = {name: x for name, x in vars(result).items() if name in result.arg_constraints}
     elif isinstance(result, tuple | list):
         items = dict(zip(getattr(result, "_fields", range(1, len(result) + 1)), result))  # noqa: B905
     found: dict[str, Tensor] = {}
@@ -170,6 +174,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
     inner: list[Any] = [v for own in attributes for v in own.values() if type(v) in _CONTAINERS]
     containers = [(each, each.copy() if each else ()) for each in (*attributes, *inner)]
     tensors = [(x, x.data, x.requires_grad) for x in tensors_of(model) if x.is_leaf]
+    modes = [(m, m.training) for m in model.modules() if isinstance(m, torch.jit.ScriptModule)]
     is_frozen = any(x.is_inference() for x, _, _ in tensors)
     compiles = private_torch.has_compiler()  # Asking for a stance imports it, which is slow.
     try:
@@ -185,6 +190,8 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             if (before or container) and _contents(before) != _contents(container):
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(before)
+        for module, training in modes:  # TorchScript keeps it apart from its attributes.
+            module.training = training
         for x, data, learns in tensors:
             if not x.is_meta:
                 x.data = data

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import random
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from archdsl import private_torch
-from archdsl.capture import Call, Observer, Trace, trace
+from archdsl.capture import Observer, Trace, trace
 from archdsl.diagnostics import ArchError, listed
 from archdsl.importer.composites import SpelledOut
 from archdsl.importer.hollow import Hollow
 from archdsl.importer.sealing import intercept, place_sealed, seal
 from archdsl.importer.subject import Subject, borrowed, tensors_of
+from archdsl.importer.unseen import Watcher, attributes_of, changed, stateful
 
 _ODD_BATCHES, _SMALL_BATCHES = (11, 13), (2, 3)
 """No other axis is likely to have the first sizes. The second are for passes that cost much."""
@@ -57,19 +56,21 @@ class Tracing:
             x[0].numel() <= (_MANY_VALUES if x.is_meta else _MANY_IDS) for x in self._example
         )
         self._batch, self._other_batch = _ODD_BATCHES if is_cheap else _SMALL_BATCHES
-        self._draws = False
+        self._draws = self._assigns = False
+        self._writers: list[str] = []
         self._others: list[list[Tensor]] | None = None
         """The other inputs that are worth a try: after the first time, the one that ran."""
 
     def passes(self, opaque: Sequence[str] = ()) -> Passes:
         """The modules at the `opaque` paths are sealed."""
-        own, watcher = len(self._example[0]), _BackwardWatcher()
+        own, watcher = len(self._example[0]), Watcher(self.subject.model)
         try:
             first = self._traced(_resized(self._example, self._batch), False, opaque, watcher)
         except ArchError:
             self._batch = self._other_batch = own
             first = self._traced(self._example, False, opaque, watcher)
         inputs, remarks = _resized(self._example, self._batch), watcher.remarks()
+        self._writers = [*watcher.writers]
         kept = [name for name, y in first.result.items() if y.shape[:1] == (self._batch,)]
         if rest := [name for name in first.result if kept and name not in kept]:
             remarks.append(_left_out(rest, "not one for each sample"))
@@ -109,11 +110,34 @@ class Tracing:
         return None
 
     def _run(self, model: nn.Module, *inputs: Tensor) -> dict[str, Tensor]:
-        before = _python_draws()
+        before, attributes = _python_draws(), attributes_of(model)
         with SpelledOut():
             result = self.subject.run(model, *inputs)
         self._draws |= _python_draws() != before
+        self._assigns |= bool(changed(attributes, attributes_of(model)))
         return result
+
+    def remembering(self) -> list[str]:
+        """The modules whose result may depend on their earlier calls."""
+        model, found = self.subject.model, [*self._writers]
+        inputs = _resized(self._example, self._batch)
+        for training in (False, True) if self._assigns else ():
+            with suppress(ArchError), self._lent(inputs), self._mode:
+                model.train(training)
+                self._run(model, *[x.clone() for x in inputs])
+                between = attributes_of(model)
+                second = trace(model, [x.clone() for x in inputs], forward=self._run)
+                found += stateful(between, attributes_of(model), second)
+        return found
+
+    @contextmanager
+    def _lent(self, inputs: Sequence[Tensor]) -> Iterator[None]:
+        """A hollow pass cannot write to a parameter, but it can to a counter."""
+        with borrowed(self.subject.model), self.subject.failing("running", inputs):
+            for x in tensors_of(self.subject.model):
+                if x.is_leaf and not (x.is_meta or (self.hollow and isinstance(x, nn.Parameter))):
+                    x.data = x.data.clone()
+            yield
 
     def drawing(self) -> list[str]:
         """The modules that drew from Python's or NumPy's generator, which no trace shows."""
@@ -149,9 +173,7 @@ class Tracing:
         observer: Observer | None = None,
     ) -> Trace:
         subject, model = self.subject, self.subject.model
-        with borrowed(model), subject.failing("running", inputs):
-            for x in () if self.hollow else tensors_of(model):
-                x.data = x.data.clone()
+        with self._lent(inputs):
             copies = [x.clone() for x in inputs]
             with self._mode:
                 model.train(training)
@@ -161,29 +183,6 @@ class Tracing:
             raise ArchError(f"`{subject.name}` returns no tensor")
         place_sealed(found)
         return found
-
-
-class _BackwardWatcher(Observer):
-    """Notes where a `torch.autograd.Function` runs, of which a trace has only the forward."""
-
-    def __init__(self) -> None:
-        self._names: dict[str, None] = {}
-        kinds = torch.autograd.Function.__subclasses__()
-        self._kinds = {getattr(kind.forward, "__code__", None): kind for kind in kinds}
-
-    def before(self, call: Call) -> None:
-        frame = sys._getframe().f_back
-        while frame and frame.f_code is not private_torch.MODULE_CALL:
-            kind = self._kinds.get(frame.f_code)
-            if kind and not kind.__module__.startswith("torch."):
-                self._names[kind.__name__] = None
-            frame = frame.f_back
-
-    def remarks(self) -> list[str]:
-        return [
-            f"`{name}` has a backward of its own, which is lost: the spec has only its forward"
-            for name in self._names
-        ]
 
 
 def _python_draws() -> object:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from archdsl.api import Network
 from archdsl.capture import Trace
-from archdsl.diagnostics import ArchError
+from archdsl.diagnostics import ArchError, SpecError
 from archdsl.importer.failures import running
 from archdsl.importer.fallback import Draft
 from archdsl.importer.filling import Filled
@@ -32,6 +32,8 @@ TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-5}
 _COSTLY = 10**10
 """From this many MACs on, fewer samples are run, and float64 only if rounding may be the cause."""
 _BEYOND_ROUNDING = 1e-2
+_CHEAP = 2 * 10**9
+_Shapes: TypeAlias = list[tuple[int, ...]]
 
 
 class Differs(ArchError):
@@ -42,10 +44,12 @@ class Proof(NamedTuple):
     """`difference` is the largest, relative to the source's output.
 
     `one_size` says why the spec does not follow the source to another size of input, if so.
+    `refusal` names a size that the source takes and the spec does not check at.
     """
 
     difference: float
     one_size: str = ""
+    refusal: str = ""
 
 
 def prove(subject: Subject, found: Draft) -> Proof:
@@ -66,17 +70,46 @@ def prove(subject: Subject, found: Draft) -> Proof:
         worst = trial.check(batches[0], False, weights)
         if passes.training and _has_modes(passes.evaluation, passes.training, written):
             worst = max(worst, trial.check(batches[1], True))
-        shapes = [x.shape[1:] for x in (passes.other or passes.evaluation).inputs]
-        sizes = dict(zip(graph.input_names, shapes, strict=True))
-        if shapes == [x.shape[1:] for x in passes.evaluation.inputs]:
-            return Proof(worst)
-        try:
-            other = _Trial(subject, found, written.network.set(**sizes))
-            if other.ours.shapes != trial.ours.shapes:
-                raise ArchError("it would have other weights")
-            return Proof(max(worst, other.check(batches[2], False)))
-        except ArchError as error:
-            return Proof(worst, f"at {show(shapes[0])}, {error.diagnostics[0].message}")
+        if passes.any_batch and batches[0] > 1:
+            worst = max(worst, trial.check(1, False))
+        own, other = (
+            [x.shape[1:] for x in t.inputs]
+            for t in (passes.evaluation, passes.other or passes.evaluation)
+        )
+        refusal = ""
+        for shapes in _sizes_to_try(own, other, written.network.macs):
+            if shapes is not other and not trial.source_takes(shapes, batches[2]):
+                continue
+            try:
+                sizes = dict(zip(graph.input_names, shapes, strict=True))
+                resized = _Trial(subject, found, written.network.set(**sizes))
+                if resized.ours.shapes != trial.ours.shapes:
+                    raise SpecError("it would have other weights")
+                worst = max(worst, resized.check(batches[2], False))
+            except ArchError as error:
+                reason = f"at {show(shapes[0])}, {error.diagnostics[0].message}"
+                if shapes is other or isinstance(error, Differs):
+                    return Proof(worst, reason)
+                refusal = refusal or reason * isinstance(error, SpecError)
+        return Proof(worst, refusal=refusal)
+
+
+def _sizes_to_try(own: _Shapes, other: _Shapes, macs: int) -> Iterator[_Shapes]:
+    """The traced other size and, where that is cheap, an odd one and a much larger one.
+
+    Python may pad only at odd sizes, or cut to a window only on a long input.
+    """
+
+    def with_sides(change: Callable[[int], int]) -> _Shapes:
+        pairs = [zip(*shapes, strict=True) for shapes in zip(own, other, strict=True)]
+        return [tuple([a if a == b else change(a) for a, b in axes]) for axes in pairs]
+
+    if own != other:
+        yield other
+        if macs < _COSTLY:
+            yield with_sides(lambda side: side + 1 + side % 2)
+        if factor := next((n for n in (8, 4, 2) if macs * n**3 < _CHEAP), None):
+            yield with_sides(lambda side: factor * side)
 
 
 def _has_modes(evaluation: Trace, training: Trace, written: Structured) -> bool:
@@ -160,6 +193,15 @@ class _Trial:
         )
         layer = self._first_fault(case)
         raise Differs(f"the first layer that differs is {layer}: {result}" if layer else result)
+
+    def source_takes(self, shapes: _Shapes, batch: int) -> bool:
+        pairs = zip(self._subject.example, shapes, strict=True)
+        inputs = [x.new_zeros(batch, *shape) for x, shape in pairs]
+        with suppress(ArchError), _in_mode(self._subject.model, False, torch.float32):
+            with self._subject.failing("running", inputs):
+                self._subject.run(self._subject.model, *_Case(inputs, False).copies())
+            return True
+        return False
 
     def _inputs(self, batch: int) -> list[Tensor]:
         """Integers that no embedding reads, as in a mask, stay within the example's."""
