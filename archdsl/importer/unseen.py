@@ -69,10 +69,8 @@ class Watcher(Observer):
     def before(self, call: Call) -> None:
         if any(map(self._is_parameter, call.written)):
             self.writers[call.scope.path] = None
-        if call.name == "embedding" and (
-            call.kwargs.get("padding_idx") is not None or call.kwargs.get("scale_grad_by_freq")
-        ):
-            self._lost("an embedding's `padding_idx` or `scale_grad_by_freq`")
+        if call.kwargs.get("scale_grad_by_freq"):
+            self._lost("an embedding's `scale_grad_by_freq`")
         trains = any(isinstance(v.tensor, nn.Parameter) and v.requires_grad for v in call.inputs)
         for code in _running_code():
             kind = self._kinds.get(code)

@@ -102,6 +102,14 @@ def test_counters_and_modes_are_left_as_they_were(make):
     assert all(module.training for module in model.modules())
 
 
+def test_a_padding_row_does_not_train():
+    net = archdsl.from_torch(nn.Embedding(9, 4, padding_idx=2), torch.randint(9, (2, 5)))
+    (table,) = (model := net.to_torch()).parameters()
+    model(torch.arange(9)[None]).sum().backward()
+    assert table.grad.sum(1).tolist() == [4, 4, 0, 4, 4, 4, 4, 4, 4]
+    assert not table[2].any() and net.remarks == ()
+
+
 def padded_skip(self, x):
     y = F.interpolate(self.layer(F.max_pool2d(x, 2)), scale_factor=2)
     return torch.cat([x, F.pad(y, [0, x.shape[3] - y.shape[3], 0, x.shape[2] - y.shape[2]])], 1)
@@ -121,6 +129,7 @@ def test_a_branch_on_the_batch_gives_no_spec():
         archdsl.from_torch(model, torch.randn(1, 4))
 
 
+@pytest.mark.filterwarnings("ignore:.*extern")
 def test_lazy_norms_and_distributions():
     body = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
     model = Model(lambda self, x: torch.distributions.Normal(self.layer(x), 1, False).loc, body)

@@ -213,7 +213,10 @@ def embedding(
     stored = lifter.flow.stored(weight)
     if max_norm is not None or not stored or lifter.flow.source(input) != Source.INPUT:
         return None
-    view, op = lifter.view(input), Embedding(words=weight.shape[0], width=weight.shape[1])
+    view, (words, width) = lifter.view(input), weight.shape
+    op = Embedding(
+        words=words, width=width, pad_id=-1 if padding_idx is None else padding_idx % words
+    )
     if view.kind is not Ids:
         return None
     lifter.tables[stored.key], new = op, fresh(op.width)

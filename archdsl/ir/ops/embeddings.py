@@ -6,7 +6,7 @@ from archdsl.diagnostics import Fault
 from archdsl.ir.code import Code, Constant, X, call, option
 from archdsl.ir.op import Op, Saves, WeightShapes
 from archdsl.ir.ops.tokens import refuse_windows, require_sequence
-from archdsl.ir.options import Count, Deviation, Flag, Offset, Positive, draw_of
+from archdsl.ir.options import Count, Deviation, Flag, Index, Offset, Positive, draw_of
 from archdsl.ir.shapes import Ids, Shape, Tokens, Vector, show
 from archdsl.ir.sizes import now
 
@@ -23,7 +23,8 @@ class Embedding(Op):
     """A token of `width` channels for each id below `words`, from a normal with deviation `init`.
 
     On tokens or a vector it runs backwards, and scores every word. So an embedding that is
-    `shared` serves as the tied output layer too.
+    `shared` serves as the tied output layer too. The row of the id `pad_id`, if that is not −1,
+    starts at zero and gets no gradient from being looked up.
     """
 
     name = "embedding"
@@ -33,8 +34,11 @@ class Embedding(Op):
     words: Count
     width: Count
     init: Deviation = 0.02
+    pad_id: Index = -1
 
     def infer(self, *inputs: Shape) -> Shape:
+        if not -1 <= now(self.pad_id) < now(self.words):
+            raise Fault(f"`pad_id` is {self.pad_id}, but the ids run from 0 to {self.words - 1}")
         if isinstance(inputs[0], Ids):
             return Tokens((*inputs[0], self.width))
         if inputs[0].channels != self.width:
@@ -64,7 +68,7 @@ class Embedding(Op):
 
     def module(self, *inputs: Shape) -> Code:
         sizes = Constant("words", self.words), Constant("width", self.width)
-        return table("Embedding", self.init, *sizes)
+        return table("Embedding", self.init, *sizes, option("pad_id", self.pad_id, -1))
 
 
 class ClassToken(Op):

@@ -36,21 +36,30 @@ class TokenPReLU(nn.PReLU):
 class Embedding(nn.Embedding):
     """Looks ids up. Given tokens, it scores every word, as a tied output layer."""
 
-    def __init__(self, words: int, width: int, std: float = 0.02) -> None:
-        super().__init__(words, width)
+    def __init__(
+        self, words: int, width: int, std: float = 0.02, pad_id: int = -1
+    ) -> None:
+        super().__init__(words, width, None if pad_id < 0 else pad_id)
         nn.init.normal_(self.weight, std=std)
+        if pad_id >= 0:
+            nn.init.zeros_(self.weight[pad_id])
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return look_up_or_score(input, self.weight)
+        return look_up_or_score(input, self.weight, self.padding_idx)
 
 
 @torch.fx.wrap
-def look_up_or_score(x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    return F.linear(x, table) if x.is_floating_point() else F.embedding(x, table)
+def look_up_or_score(
+    x: torch.Tensor, table: torch.Tensor, pad: int | None
+) -> torch.Tensor:
+    return F.linear(x, table) if x.is_floating_point() else F.embedding(x, table, pad)
 
 
 def truncated_table(table: nn.Module, std: float) -> nn.Module:
-    nn.init.trunc_normal_(table.get_parameter("weight"), 0, std, -2 * std, 2 * std)
+    weight = table.get_parameter("weight")
+    nn.init.trunc_normal_(weight, 0, std, -2 * std, 2 * std)
+    if (pad_id := getattr(table, "padding_idx", None)) is not None:
+        nn.init.zeros_(weight[pad_id])
     return table
 
 
