@@ -44,7 +44,10 @@ def _name(layer: Layer) -> str:
 
 
 def _kind(layer: Layer) -> Hashable:
-    left_out = (START, "p") if layer.op.name == "drop_path" else (START,)
+    # The shapes tell the `kind`, and rates are compared apart.
+    left_out: tuple[str, ...] = (START, "kind", "p" * (layer.op.name == "drop_path"))
+    if layer.op.name == "positions" and layer.op.values["length"] in (0, layer.shape[0]):
+        left_out += ("length",)  # Either way, the table has a row for each token.
     options = [value for name, value in layer.op.meaning().items() if name not in left_out]
     return _name(layer), layer.shapes, *options
 

@@ -209,6 +209,7 @@ def _are_close(calls: dict[int, _Call]) -> bool:
     inline = [item for part in branches for item in every(part) if isinstance(item, Choice)]
     return (
         all(len(slots([choice])) <= _MOST_INLINE for choice in inline)
+        and not any(slot.callee is LABEL for slot in slots([*inline]))
         and len(conditions) <= _MOST_CHOICES
         and len(choices) <= 2 + len(common) // 2
         and 3 * len(common) >= len(found) - 3

@@ -102,7 +102,8 @@ class Parameters:
             return self._other(column)
         if text := formulas.equal(values, self._widths[::-1]):
             return text
-        if whole and len(self._instances) > 1:
+        keeps_width = formulas.equal(self._out, self._entering) is not None
+        if whole and (len(self._instances) > 1 or keeps_width):
             is_inner = len(distinct) > 1 or not self._share_of_output(values)
             if is_inner and (text := formulas.scaled(whole, self._widths)):
                 return text

@@ -63,7 +63,7 @@ def _is_unit(item: Item) -> bool:
 def _stands_alone(item: Item) -> bool:
     if isinstance(item, Choice):
         inner = slots([item])
-        is_long = len(inner) > 2 or any(s.callee.name in _WORDY for s in inner)
+        is_long = len(inner) > 1 or any(s.callee.name in _WORDY for s in inner)
         return is_long or _is_heavy(item) or any(s.is_labelled or s.callee is LABEL for s in inner)
     return item.callee in (STAGE, SHARED, OUTPUT) or "body" in item.parts
 

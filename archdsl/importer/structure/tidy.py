@@ -21,7 +21,7 @@ from archdsl.ir.builder import rule_of
 from archdsl.ir.op import Op
 from archdsl.ir.ops.merges import Add, Concat
 from archdsl.ir.ops.opaque import Opaque
-from archdsl.ir.shapes import stride_on, times
+from archdsl.ir.shapes import Tokens, stride_on, times
 
 
 class Net(NamedTuple):
@@ -61,6 +61,9 @@ def _node(step: Step, wires: dict[Tensor, Wire], vocabulary: Vocabulary) -> Node
     op, results, _, _, stride, carrier = rule_of(step.op, tuple([wire.shape for wire in inputs]))
     if not results or op.is_idle():
         return None
+    if op.is_free and op.values.get("kind") == "auto" and len(shape) > 1:
+        # It may come to run on another tensor, whose kind it must not follow.
+        op = op.with_values({"kind": "tokens" if isinstance(shape, Tokens) else "map"})
     output = Wire(shape, stride_on(shape, times(inputs[carrier].stride, stride)))
     named = {} if op.is_free else dict(zip(ports(op), inputs, strict=False))
     return Node(vocabulary.callee(op), named, output, step.scope, options_of(op), {}, step, op)

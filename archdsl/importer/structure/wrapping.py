@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
 WIDTH = 100
@@ -29,10 +30,10 @@ def flat(text: Text) -> str:
     return text if isinstance(text, str) else text.joint.join(map(flat, text.pieces))
 
 
-def wrapped(text: Text, indent: int, column: int | None = None) -> str:
-    """`column` is where it starts, on a line of this indent."""
+def wrapped(text: Text, indent: int, column: int | None = None, tail: int = 0) -> str:
+    """It starts at `column` of a line with this indent, and `tail` characters must follow it."""
     column = indent if column is None else column
-    if isinstance(text, str) or column + len(flat(text)) < WIDTH - 1:
+    if isinstance(text, str) or column + len(flat(text)) + tail < WIDTH - 1:
         return flat(text)
     inner = "\n" + " " * (indent + 2)
     if isinstance(text, Listed):
@@ -42,12 +43,15 @@ def wrapped(text: Text, indent: int, column: int | None = None) -> str:
         return f"{text.opening}{inner}{inner.join(lines)}\n{' ' * indent}{text.closing}"
     written, deeper = "", indent
     for place, piece in enumerate(text.pieces):
-        joint, size = text.joint * bool(place), len(flat(piece))
+        rest = text.pieces[place + 1 :]
+        glued = [] if text.joint else [*takewhile(lambda each: isinstance(each, str), rest)]
+        after = sum(map(len, glued)) + tail * (len(glued) == len(rest))
+        joint, size = text.joint * bool(place), len(flat(piece)) + after
         fits_below = indent + len(joint) + size < WIDTH - 3
         if joint and column + len(joint) + size >= WIDTH - 1 and (fits_below or column > 60):
             joint, deeper = inner + joint.lstrip(), indent + 2
         column = _after(joint, column)
-        part = wrapped(piece, deeper, column)
+        part = wrapped(piece, deeper, column, after)
         written, column = written + joint + part, _after(part, column)
     return written
 
