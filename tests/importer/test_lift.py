@@ -140,6 +140,11 @@ CASES = {
         MAP,
         "channel_slice tanh channel_slice channel_slice concat",
     ),
+    "a sum into a slice": (
+        of(lambda x: x.tanh()[:, :2].add_(1).relu()),
+        MAP,
+        "tanh channel_slice plus_number relu",
+    ),
     "swish": (of(lambda x: x * torch.sigmoid(x)), MAP, "silu"),
     "hard swish": (of(lambda x: x * F.relu6(x + 3) / 6), MAP, "hardswish"),
     "nearly swish": (of(lambda x: x * torch.sigmoid(1.01 * x)), MAP, "times sigmoid mul"),

@@ -16,13 +16,15 @@ def with_assignments(trace: Trace) -> Trace:
     }
     if not any(value in sliced for call in trace.calls for value in call.written):
         return trace
+    last_read = {value: place for place, call in enumerate(trace.calls) for value in call.inputs}
+    last_read |= dict.fromkeys(trace.outputs, len(trace.calls))
     newest: dict[Value, Value] = {}
     calls: list[Call] = []
 
     def current(value: Value) -> Value:
         return current(newest[value]) if value in newest else value
 
-    for call, after in zip(trace.calls, [*trace.calls[1:], None], strict=True):
+    for place, (call, after) in enumerate(zip(trace.calls, [*trace.calls[1:], None], strict=True)):
         args, kwargs = substituted((call.args, call.kwargs), Value, current)
         calls.append(
             replace(call, args=args, kwargs=kwargs, written=tuple(map(current, call.written)))
@@ -32,6 +34,8 @@ def with_assignments(trace: Trace) -> Trace:
             continue
         sliced[call.outputs[0]] = taken
         if after and after.name == "__setitem__" and after.args[2] is call.outputs[0]:
+            continue
+        if last_read[taken.inputs[0]] <= place:
             continue
         whole = current(taken.inputs[0])
         newest[whole] = replace(whole, tensor=None, name="", base=whole.root)

@@ -194,15 +194,18 @@ def _filled(lifter: Lifter, view: View, missing: Group) -> View:
 def out_of_windows(lifter: Lifter, view: View) -> View:
     if view.kind is not Windows:
         return view
-    grid, interleaved = lifter.cuts[view.tensor]
+    grid, interleaved, shift = lifter.cuts[view.tensor]
     half = len(view.layout) // 2
     pairs = zip(view.layout[:half], view.layout[half:-1], strict=True)
     sides = [inner + outer if interleaved else outer + inner for outer, inner in pairs]
-    layout, op = (*sides, view.channels), JoinWindows(interleaved=interleaved)
+    layout, op = (*sides, view.channels), JoinWindows(shift=shift, interleaved=interleaved)
     zeros = [size_of(side) - size for side, size in zip(sides, grid.shape, strict=False)]
-    if not any(zeros):
+    if not any(zeros) and not any(shift):
         return _placed(lifter, view, op, layout, grid)
-    return View(padded_grid(lifter, lifter.move(op, view, grid), zeros), layout, view.axes)
+    tensor = lifter.move(op, view, grid)
+    for name, step in zip(grid.shape.axis_names(), shift, strict=False):
+        tensor = lifter.emit(Roll(along=name[1:], shift=-step), tensor) if step else tensor
+    return View(padded_grid(lifter, tensor, zeros), layout, view.axes)
 
 
 def padded_grid(lifter: Lifter, grid: Tensor, zeros: Sequence[int]) -> Tensor:
@@ -264,12 +267,16 @@ def in_windows(lifter: Lifter, view: View, counts: Group, window: Group, channel
     while not interleaved and (step := lifter.made_by(grid, Roll)):
         assert isinstance(step.op, Roll)
         place = step.op.axis(grid.tensor.shape)
-        if place == len(sides) or shift[place] or not 0 < -step.op.shift < size[place]:
+        if (
+            place == len(sides)
+            or shift[place]
+            or not 0 < -step.op.shift < size[place] < grid.tensor.shape[place]
+        ):
             break
         shift[place], grid = -step.op.shift, replace(grid, tensor=step.inputs[0])
     op = ToWindows(size=size, shift=tuple(shift), interleaved=interleaved)
     result = _placed(lifter, grid, op, (*outer, *inner, channels))
-    lifter.cuts[result.tensor] = Cut(grid.tensor, interleaved)
+    lifter.cuts[result.tensor] = Cut(grid.tensor, interleaved, tuple(shift))
     if any(atom.follows for atom in flat(fixed)):
         lifter.hold(result.tensor)
     return result
@@ -303,8 +310,9 @@ def settled(lifter: Lifter, view: View) -> View:
     if not own or own == (view.kind, view.layout) or view.kind is Windows or view.repeated:
         return view
     kind, layout = own
-    if kind is view.kind is Tokens and layout == (flat(view.positions), view.channels):
-        return view  # A grid serves wherever its sequence does, and keeps its sides.
+    is_local = not view.origin or view.origin.scope in (lifter.call.scope, lifter.caller)
+    if is_local and kind is view.kind is Tokens and layout == (flat(view.positions), view.channels):
+        return view  # A grid that one module flattens for a while keeps its sides.
     if len(layout) > MOST_AXES or not (op := _named(view.kind, view.layout, kind, layout)):
         return view
     return _placed(lifter, view, op, layout)

@@ -11,7 +11,7 @@ from archdsl.importer.lift.arranging import arranged, in_runs, in_windows
 from archdsl.importer.lift.biases import Scores, Term, bias_tensor, read_bias, term_view
 from archdsl.importer.lift.factoring import matched, reshaped
 from archdsl.importer.lift.flow import KEEPS_VALUES, RESHAPES, Flow, Source, name_of, rows
-from archdsl.importer.lift.lifter import Lifter, rule
+from archdsl.importer.lift.lifter import Cut, Lifter, rule
 from archdsl.importer.lift.products import dense, einsum_labels, multiplied
 from archdsl.importer.lift.reductions import softmax_of
 from archdsl.importer.lift.views import (
@@ -27,7 +27,9 @@ from archdsl.importer.lift.views import (
 )
 from archdsl.ir.ops.activations import Dropout, Softmax, Times
 from archdsl.ir.ops.attention import Attend
+from archdsl.ir.ops.axes import Roll
 from archdsl.ir.ops.elementwise import OverNumber
+from archdsl.ir.ops.token_windows import ToWindows
 from archdsl.ir.shapes import Map, Tokens
 
 _MASKED = -1e4
@@ -57,6 +59,23 @@ def _as_tokens(lifter: Lifter, view: View, heads: Group, like: View | None = Non
     return arranged(
         lifter, view, Tokens, (*(model.positions if is_grid else [positions]), channels)
     )
+
+
+def _cut_with(lifter: Lifter, view: View, shift: tuple[int, ...]) -> View:
+    """The same windows of a grid that was rolled earlier, but cut with the shift of the mask."""
+    step = lifter.made_by(view, ToWindows) if any(shift) else None
+    if not step or not isinstance(step.op, ToWindows) or step.op.interleaved or any(step.op.shift):
+        return view
+    grid = step.inputs[0]
+    sides = zip(grid.shape.axis_names(), shift, grid.shape, step.op.size, strict=False)
+    for name, places, side, size in sides:
+        if places and side > size:
+            grid = lifter.emit(Roll(along=name[1:], shift=places), grid)
+        elif places:
+            return view
+    windows = lifter.emit(step.op.with_values({"shift": shift}), grid)
+    lifter.cuts[windows] = Cut(grid, False, shift)
+    return view.on(windows)
 
 
 def attended(lifter: Lifter, query: View, key: View, value: View, recipe: Recipe) -> View | None:
@@ -104,6 +123,7 @@ def attended(lifter: Lifter, query: View, key: View, value: View, recipe: Recipe
     extra = [bias_tensor(lifter, bias.views, scores)] if bias.views else []
     if extra and extra[0] is None:
         return None
+    query, key, value = (_cut_with(lifter, view, bias.shift) for view in (query, key, value))
     if not isclose(ratio, 1, rel_tol=1e-6):
         query = query.on(lifter.emit(Times(factor=float(f"{ratio:.12g}")), query.tensor))
     op = Attend(

@@ -40,6 +40,7 @@ class Cut(NamedTuple):
 
     grid: Tensor
     interleaved: bool
+    shift: tuple[int, ...]
 
 
 def sides_of(groups: Iterable[Iterable[Atom]]) -> Sides:
@@ -129,6 +130,12 @@ class Lifter:
     def resizes(self) -> bool:
         """Whether the other trace is on other sides."""
         return any(size != other for tensor in self.inputs for size, other in self.sides[tensor])
+
+    @property
+    def caller(self) -> Scope:
+        """The module call that makes this call, or that calls the single layer which does."""
+        scope = self.call.scope
+        return scope if next(scope.module.children(), None) is not None else scope.parent or scope
 
     @property
     def twin(self) -> Call:

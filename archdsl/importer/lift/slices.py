@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import accumulate, product
 from math import isqrt, prod
 from typing import Any
@@ -40,7 +41,6 @@ from archdsl.ir.ops.axes import ByOffset, Roll, Slice, Take
 from archdsl.ir.ops.channels import ChannelSlice
 from archdsl.ir.ops.pools import Subsample
 from archdsl.ir.ops.resizing import Crop
-from archdsl.ir.ops.token_windows import JoinWindows
 from archdsl.ir.ops.tokens import SkipTokens, Token
 from archdsl.ir.shapes import Map, Tokens
 
@@ -350,16 +350,18 @@ def split(lifter: Lifter, input: Value, *given: Any, dim: int = 0, **_: object) 
 
 
 def rolled(lifter: Lifter, view: View, dim: int, shift: int) -> View:
+    """It cancels a roll the other way, such as the one that follows joined windows."""
     if not shift % view.shape[dim]:
         return view
     view = isolated(lifter, settled(lifter, view), view.axes[dim])
-    axis, step = view.layout.index(view.axes[dim]), lifter.made_by(view, JoinWindows)
-    if step and isinstance(step.op, JoinWindows) and axis < len(old := step.op.shift):
-        window = step.inputs[0].shape[len(old) + axis]
-        if 0 < shift < window < view.shape[dim] and not (step.op.interleaved or old[axis]):
-            op = JoinWindows(shift=(*old[:axis], shift, *old[axis + 1 :]))
-            return view.on(lifter.emit(op, *step.inputs))
-    return view.on(lifter.emit(Roll(along=axis_name(view, axis), shift=shift), view.tensor))
+    along = axis_name(view, view.layout.index(view.axes[dim]))
+    undone, later, earlier = Roll(along=along, shift=-shift), list[Op](), view
+    while step := lifter.made_by(earlier, Roll):
+        earlier = earlier.on(step.inputs[0])
+        if step.op == undone:
+            return view.on(reduce(lambda x, op: lifter.emit(op, x), later[::-1], earlier.tensor))
+        later.append(step.op)
+    return view.on(lifter.emit(Roll(along=along, shift=shift), view.tensor))
 
 
 @rule("roll")

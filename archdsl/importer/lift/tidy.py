@@ -247,7 +247,7 @@ def choose_likes(listing: Listing, sides: Mapping[Tensor, Sides]) -> None:
                     for t in touched[scope]
                     if t in made and t not in fixed and sides.get(t) == wanted
                 ]
-                near = [t for t in near if t.shape.sides or isinstance(step.op, ToMap)]
+                near = [t for t in near if type(t.shape) is type(step.inputs[1].shape)]
                 later = [t for t in near if touched[scope][t] > place]
                 if wanted and near:
                     step.inputs = step.inputs[0], (later or near)[-1 if later else 0]
