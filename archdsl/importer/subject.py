@@ -66,7 +66,7 @@ class Subject:
         if any(map(nn.parameter.is_lazy, tensors_of(self.model))):
             with self.failing("running", self.example), torch.no_grad(), _same_draws():
                 lazy = filter(nn.parameter.is_lazy, self.model.buffers())  # They have no copy.
-                memo = {id(x): nn.UninitializedBuffer(device=x.device, dtype=x.dtype) for x in lazy}
+                memo = {id(x): nn.UninitializedBuffer().to(x.device, x.dtype) for x in lazy}
                 self.model = copy.deepcopy(self.model, memo).eval()
                 self.run(self.model, *self.example)
 

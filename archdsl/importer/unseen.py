@@ -26,7 +26,7 @@ def attributes_of(model: nn.Module) -> Attributes:
         for path, module in model.named_modules()
         for table in (vars(module), private_torch.members(module)[2])
         for name, value in table.items()
-        if type(value) in (int, float) or isinstance(value, Tensor)
+        if isinstance(value, int | float | Tensor) and not isinstance(value, bool)
     }
 
 
