@@ -274,7 +274,7 @@ def through_a_view(x):
         (lambda _, x: x.relu() if x.sum() > 0 else x.tanh(), "branches on its data"),
         (lambda _, x: x - x.mean(0), "across the samples"),
         (lambda _, x: F.dropout(x, 0.5), "dropout on in evaluation"),
-        (lambda _, x: x + torch.randn_like(x), "draws random numbers"),
+        (lambda _, x: x + torch.rand_like(x), "draws random numbers"),
         (lambda m, x: x.relu() if m.training else x.tanh(), "something else in evaluation"),
         (lambda _, x: through_a_view(x), "through a view"),
         (lambda _, x: x.to(torch.half).float(), "turns torch.float32 into"),

@@ -110,6 +110,18 @@ def test_a_padding_row_does_not_train():
     assert not table[2].any() and net.remarks == ()
 
 
+def test_a_variational_autoencoder_draws_its_own_noise():
+    def sample(self, x):
+        mean, deviation = self.layer(x).chunk(2, 1)
+        first, second = torch.randn_like(mean), torch.randn_like(mean)
+        return mean + deviation.exp() * first, first - second
+
+    net = archdsl.from_torch(Model(sample), torch.randn(2, 4))
+    assert net.remarks == ()
+    _, difference = net.to_torch().eval()(torch.zeros(20_000, 4))
+    assert difference.var().item() == pytest.approx(2, abs=0.1)
+
+
 def padded_skip(self, x):
     y = F.interpolate(self.layer(F.max_pool2d(x, 2)), scale_factor=2)
     return torch.cat([x, F.pad(y, [0, x.shape[3] - y.shape[3], 0, x.shape[2] - y.shape[2]])], 1)

@@ -89,6 +89,7 @@ def _other_kinds(rng):
             "sequence { concat_tokens(token(0) -> tokens, identity) -> skip_tokens }",
             "conv(4, 1) -> over_positions { window_attention(2, 2, 1) -> merge_patches }",
             "twice(relu)",
+            "bn -> identity + noise",
             'join(roll("rows", 1), "rows") -> slice("rows", 1) -> resize_to(4)',
             'standardised_conv(3, 3) -> take("channels", [2, 0]) -> resize_to(5, bicubic)',
             "adaptive_avg_pool(3) -> conv(2, 1) -> reshape(2x9) -> by_offset([2, 2])",

@@ -1,4 +1,4 @@
-"""Dropout and stochastic depth."""
+"""Dropout, stochastic depth and noise."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from archdsl.importer.lift.arranging import as_in_source
 from archdsl.importer.lift.flow import KEEPS_VALUES, RESHAPES, Flow, Source, name_of
 from archdsl.importer.lift.lifter import Lifter, rule
 from archdsl.importer.lift.views import Refusal, View, flat, unbatched
-from archdsl.ir.ops.activations import Dropout, DropPath
+from archdsl.ir.ops.activations import Dropout, DropPath, Noise
 from archdsl.ir.ops.elementwise import OverNumber
 from archdsl.ir.shapes import Map
 
@@ -87,6 +87,12 @@ def masked(lifter: Lifter, input: object, other: object) -> View | None:
     if shape == view.shape and rescales and not view.repeated:
         return applied(lifter, view, Dropout(p=p))
     raise Refusal("drops parts of a tensor in a way that is neither dropout nor stochastic depth")
+
+
+@rule("randn_like")
+def noise(lifter: Lifter, input: Value) -> View | None:
+    view = lifter.view(input)
+    return None if view.repeated else applied(lifter, view, Noise())
 
 
 @rule("dropout dropout1d dropout2d dropout3d")

@@ -146,6 +146,8 @@ class Flow:
         sources = [self.source(value) for value in read]
         sources += [self._sources.get(value.root, Source.CONSTANT) for value in read]
         source = max([*sources, Source.CHANCE if is_draw(call) else Source.CONSTANT])
+        if call.name == "randn_like" and self.source(call.inputs[0]) == Source.INPUT:
+            source = Source.INPUT  # It is a layer, `noise`.
         if call.name.startswith("dropout") and max(sources) == Source.WEIGHT:
             source = Source.WEIGHT if call.kwargs.get("p") == 0 else Source.CHANCE
         self._sources |= dict.fromkeys(call.outputs, source)

@@ -46,6 +46,8 @@ class FixedDraws(TorchFunctionMode):
                 return x
             y = _dropped(x, rate, whole_channels=name.rstrip("_") != "dropout")
             return x.copy_(y) if given.get("inplace") or name.endswith("_") else y
+        if name == "randn_like":
+            return torch.cos(3 * args[0])
         if name == "scaled_dot_product_attention":
             rate = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0.0)
             without = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args

@@ -213,6 +213,20 @@ class Dropout(_Drop):
         return call(kind, Constant("dropout", self.p))
 
 
+class Noise(Op):
+    """Standard normal noise of its input's shape, drawn afresh in training and in evaluation.
+
+    A variational autoencoder samples with `mean + deviation * (deviation -> noise)`.
+    """
+
+    name = "noise"
+    category = "arithmetic"
+    keeps = "constant"
+
+    def function(self, *inputs: Shape) -> Code:
+        return call("torch.randn_like", X)
+
+
 class DropPath(_Drop):
     """Stochastic depth: in training, zeroes a whole branch with probability `p`.
 
