@@ -20,11 +20,11 @@ MAKERS = [any_spec, tangled_spec, token_spec, wired_spec, varied_spec]
 
 
 def seeds(quick, slow):
-    return [*range(quick), *[pytest.param(s, marks=pytest.mark.slow) for s in range(quick, slow)]]
+    return [s if s in quick else pytest.param(s, marks=pytest.mark.slow) for s in range(slow)]
 
 
 @pytest.mark.parametrize("make", MAKERS)
-@pytest.mark.parametrize("seed", seeds(2, 20))
+@pytest.mark.parametrize("seed", seeds((0, 7), 20))
 def test_the_written_network_computes_the_same_with_the_paired_weights(make, seed):
     source = archdsl.parse(make(seed))
     listing = listing_of(source)
@@ -41,7 +41,7 @@ def test_the_written_network_computes_the_same_with_the_paired_weights(make, see
 
 
 @pytest.mark.parametrize("make", MAKERS)
-@pytest.mark.parametrize("seed", seeds(6, 100))
+@pytest.mark.parametrize("seed", seeds((0, 1, 2, 10, 19), 100))
 def test_every_style_holds_under_any_hierarchy(make, seed):
     source = archdsl.parse(make(seed))
     for listing in listing_of(source), regrouped(listing_of(source), seed):

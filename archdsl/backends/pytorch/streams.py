@@ -27,7 +27,8 @@ def listed_inputs(block: Block) -> int:
     if _is_parallel(block):
         return len(block.inputs)
     count = _leading(block.inputs, block.ports.takes)
-    picks = block.kind == "group" and not has_units(block) and count < len(block.ports.takes)
+    is_own_list = has_units(block) and not block.nodes[0].within  # Not one that was opened in it.
+    picks = block.kind == "group" and not is_own_list and count < len(block.ports.takes)
     return 0 if picks else count
 
 
