@@ -67,7 +67,8 @@ class BlockCall(NamedTuple):
         others: dict[str, Value] = {}
         for name, value in self.arguments.items():
             if type(value) is Tensor:
-                others[name] = None
+                shape = value.owner.shapes[value.number]
+                others[name] = f"{type(shape).__name__} {len(shape)}"
             elif type(value) is not int and not is_argument(value):
                 others[name] = value
         kind = (type(self.shape), len(self.shape))

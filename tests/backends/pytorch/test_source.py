@@ -237,3 +237,15 @@ def test_an_argument_that_is_a_number_here_and_a_list_there():
     text += "network N {\ninput 3x9x9\nunit(1) -> unit([1, 7])\n}"
     sizes = [p.shape[2:] for p in archdsl.parse(text).to_torch(plain=True).parameters()]
     assert sizes[::2] == [(1, 1), (1, 7)]
+
+
+def test_an_argument_that_is_a_grid_here_and_a_map_there():
+    net = archdsl.parse("""
+        block unit(width, other) { to_map(like = other) -> conv(width, 1) -> tokens }
+        network N {
+          input 4x6x5
+          a: grid
+          b: to_map
+          tokens -> unit(8, a) -> unit(4, b) -> unit(2, b)
+        }""")
+    assert net.to_torch(plain=True)(torch.ones(1, 4, 6, 5)).shape == (1, 30, 2)
