@@ -106,6 +106,15 @@ def test_transformers(build):
     assert sum(layer.op.category == "attention" for layer in flatten(net.ir).layers) == 2
 
 
+def test_windows_whose_padding_takes_part_after_a_layer():
+    from timm.models.vision_transformer_sam import VisionTransformerSAM
+
+    sizes = {"embed_dim": 16, "depth": 1, "num_heads": 2, "window_size": 3, "num_classes": 2}
+    model = shaken(VisionTransformerSAM(20, 4, use_rel_pos=True, **sizes))
+    net = archdsl.from_torch(model, x := torch.randn(2, 3, 20, 20))
+    assert_same_outputs(net, model, x)
+
+
 def test_a_sample_of_the_sweep():
     script = Path(__file__).parents[2] / "benchmarks" / "import_sweep.py"
     names = ["regnetx_002", "efficientformer_l1", "squeezenet1_1"]

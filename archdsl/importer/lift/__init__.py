@@ -44,13 +44,18 @@ def lift(
 
 
 def _listing(
-    trace: Trace, larger: Trace | None, opaque: Collection[str], training: bool
+    trace: Trace,
+    larger: Trace | None,
+    opaque: Collection[str],
+    training: bool,
+    windows_pad: bool = True,
 ) -> Listing:
+    given = trace, larger
     trace, larger = with_assignments(trace), larger and with_assignments(larger)
     outputs: dict[str, Value] = trace.result
     *_, root = enclosing(trace.calls[0].scope)
     try:
-        walk = Walk(trace, list(outputs.values()), larger, opaque, training)
+        walk = Walk(trace, list(outputs.values()), larger, opaque, training, windows_pad)
     except Refusal as refusal:
         raise Inexpressible(root, str(refusal)) from None
     try:
@@ -64,6 +69,8 @@ def _listing(
         type(root.module).__name__, dict(zip(names, lifter.inputs, strict=True)), steps, ends
     )
     tidy.prune(listing)
+    if any(step.outputs[0] in (lifter.refilled or ()) for step in listing.steps):
+        return _listing(*given, opaque, training, windows_pad=False)
     _raise_all([*walk.always, *[walk.refused[s] for s in listing.steps if s in walk.refused]])
     listing.held = list(dict.fromkeys([s.scope for s in listing.steps if s in lifter.held]))
     for each in tidy.split_joint_layers, tidy.keep_maps, tidy.shape_parameters, tidy.merge_sums:

@@ -205,7 +205,10 @@ def out_of_windows(lifter: Lifter, view: View) -> View:
     tensor = lifter.move(op, view, grid)
     for name, step in zip(grid.shape.axis_names(), shift, strict=False):
         tensor = lifter.emit(Roll(along=name[1:], shift=-step), tensor) if step else tensor
-    return View(padded_grid(lifter, tensor, zeros), layout, view.axes)
+    tensor = padded_grid(lifter, tensor, zeros)
+    if any(zeros) and lifter.refilled is not None:
+        lifter.refilled.add(lifter.maker[tensor].inputs[0])
+    return View(tensor, layout, view.axes)
 
 
 def padded_grid(lifter: Lifter, grid: Tensor, zeros: Sequence[int]) -> Tensor:
@@ -260,7 +263,8 @@ def in_windows(lifter: Lifter, view: View, counts: Group, window: Group, channel
     grid = arranged(lifter, view, Tokens, (*sides, channels))
     fixed = outer if interleaved else inner
     size, shift = tuple(map(size_of, fixed)), [0] * len(sides)
-    if not interleaved and (found := unpadded_grid(lifter, grid.tensor)):
+    may_pad = not interleaved and lifter.refilled is not None
+    if may_pad and (found := unpadded_grid(lifter, grid.tensor)):
         pairs = zip(found[0].shape, found[1], size, strict=False)
         if all(zeros < length <= side for side, zeros, length in pairs):
             grid = replace(grid, tensor=found[0])

@@ -64,6 +64,11 @@ class Lifter:
         self.times: dict[Step, int] = {}
         self.maker: dict[Tensor, Step] = {}
         self.cuts: dict[Tensor, Cut] = {}
+        self.refilled: set[Tensor] | None = set()
+        """Grids whose padding is zeros again after windows, which holds only if it is cut off.
+
+        With None, windows do no padding of their own.
+        """
         self.alike: dict[Sides, list[Tensor]] = {}
         """The maps and grids that have these sides, oldest first."""
         self.sides: dict[Tensor, Sides] = {}

@@ -49,6 +49,7 @@ class Walk:
         larger: Trace | None,
         opaque: Collection[str],
         training: bool,
+        windows_pad: bool = True,
     ) -> None:
         self._opaque, self._outputs = opaque, outputs
         self._has_gradients = any(value.requires_grad for value in outputs)
@@ -56,6 +57,7 @@ class Walk:
         size = trace.inputs[0].shape[0]
         batch = Atom(size, larger.inputs[0].shape[0] if larger else size, True)
         self.lifter = lifter = Lifter(flow, batch, self._static, training)
+        lifter.refilled = set() if windows_pad else None
         self.refused: dict[Step, Inexpressible] = {}
         self.always: list[Inexpressible] = []
         """What is refused whether or not an output needs it."""
