@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from archdsl import private_torch
 from archdsl.capture import Call, Observer, Trace, Value
+from archdsl.capture.tracer import TORCH_FOLDER
 from archdsl.importer.subject import Subject
 
 Attributes: TypeAlias = dict[tuple[str, str], int | float | Tensor]
@@ -79,7 +80,7 @@ class Watcher(Observer):
                     f"`{kind.__name__}` has a backward of its own, which is lost: "
                     "the spec has only its forward"
                 ] = None
-            if "register_hook" in code.co_names:
+            if "register_hook" in code.co_names and not code.co_filename.startswith(TORCH_FOLDER):
                 self._lost(f"`register_hook` in `{code.co_qualname}`")
             if trains and code is _UNDER_NO_GRAD:
                 self._lost("a decorator such as `no_grad`")

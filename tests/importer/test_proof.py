@@ -68,15 +68,11 @@ class Restless(SmallResNet):
         self.calls, self.seen, self.lock = 0, [], threading.Lock()
 
     def train(self, mode=True):
+        self.calls += 1
+        self.seen.append(mode)
         self.conv.weight.requires_grad = mode
         self.fc.bias.data += random.random() + np.random.rand()
         return super().train(mode)
-
-    def forward(self, x):
-        self.calls += 1
-        self.seen.append(x.shape)
-        self.last = super().forward(x)
-        return self.last
 
 
 def test_the_source_is_left_as_it_was():
@@ -95,7 +91,7 @@ def test_the_source_is_left_as_it_was():
         return modules, tensors, draws, model.calls, model.seen[:], x.tolist()
 
     before, weights = state(), copy.deepcopy(model.state_dict())
-    archdsl.from_torch(model, x)
+    assert archdsl.from_torch(model, x).remarks == ()
     assert state() == before
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 
