@@ -18,8 +18,8 @@ from archdsl.backends.figure.units import Units
 from archdsl.files import shipped_names
 from archdsl.ir.op import Op
 
-MANY_WIRES = ("ddpm_unet", "hrnet_w18", "retinanet_resnet50")
-"""Their figures are true, but need more than a page."""
+MANY_WIRES = {"ddpm_unet": 4000, "hrnet_w18": 2400, "retinanet_resnet50": 2000}
+"""Their figures are true, but need this many pixels in place of a page's 1,600."""
 SEEDS = [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 400))]
 
 
@@ -28,7 +28,7 @@ def test_a_shipped_spec_fits_one_page(name):
     graph = archdsl.load(name).ir
     for direction in DIRECTIONS:
         svg = draw(graph, direction=direction)
-        assert max(size(svg)) <= 1600 or name in MANY_WIRES
+        assert max(size(svg)) <= MANY_WIRES.get(name, 1600)
         assert max(size(svg)) <= 3 * min(size(svg))
         assert min(float(text.get("font-size")) for text in elements(svg, "text")) >= 10
         assert faults(svg) == []
